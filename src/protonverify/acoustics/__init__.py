@@ -1,0 +1,1 @@
+"""From dose to ultrasound, and from ultrasound back to pressure."""

@@ -1,0 +1,1 @@
+"""Cone-beam scans: simulation and reconstruction."""

@@ -1,0 +1,1 @@
+"""Types and numerical tools that every other layer shares."""

@@ -1,0 +1,112 @@
+"""Sixteen single-precision lanes as one value inside numba kernels.
+
+LLVM maps the vector to whatever registers the processor has. Spelling it out keeps accumulators in
+registers and stencils vectorised where the automatic vectoriser gives up over possible aliasing.
+`load` and `store` take an offset into a contiguous array's memory and do not check bounds.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from protonverify.core.grid import Array
+
+LANES = 16
+_LLVM_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_FAST_MATH = {"contract", "reassoc", "nsz", "arcp"}
+
+kernel = njit(cache=True, parallel=True, fastmath=_FAST_MATH, error_model="numpy")
+helper = njit(cache=True, fastmath=_FAST_MATH, error_model="numpy")
+inlined = njit(fastmath=_FAST_MATH, error_model="numpy", forceinline=True)
+
+
+def whole_lanes(count: int) -> int:
+    return -(-count // LANES) * LANES
+
+
+def aligned_zeros(*shape: int) -> Array:
+    """Single-precision zeros that start on a cache line, so that no whole-lane access straddles two."""
+    memory = np.zeros(math.prod(shape) + LANES, np.float32)
+    start = -memory.ctypes.data // 4 % LANES
+    return memory[start : start + math.prod(shape)].reshape(shape)
+
+
+class _LanesType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("Lanes")
+
+
+_LANES = _LanesType()
+
+
+@register_model(_LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _LLVM_VECTOR)
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    return builder.bitcast(builder.gep(data, [arguments[1]]), _LLVM_VECTOR.as_pointer())
+
+
+def _as_lanes(context: Any, builder: Any, value: Any, numba_type: Any) -> Any:
+    if numba_type == _LANES:
+        return value
+    scalar = context.cast(builder, value, numba_type, types.float32)
+    first = builder.insert_element(_LLVM_VECTOR(None), scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+
+
+def _is_float_memory(array: Any) -> bool:
+    return array.dtype == types.float32 and array.layout == "C"
+
+
+@intrinsic
+def load(_: Any, array: Any, offset: Any) -> Any:
+    def generate(*call: Any) -> Any:
+        return call[1].load(_address(*call), align=4)
+
+    return (_LANES(array, types.intp), generate) if _is_float_memory(array) else None
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _address(context, builder, signature, arguments), align=4)
+
+    return (types.none(array, types.intp, _LANES), generate) if _is_float_memory(array) else None
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _as_lanes(context, builder, arguments[0], value)
+
+    return _LANES(value), generate
+
+
+def _define(operation: Callable[..., Any], instruction: str) -> None:
+    def typer(left: Any, right: Any) -> Any:
+        return _LANES if _LANES in (left, right) else None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        left, right = (
+            _as_lanes(context, builder, *pair) for pair in zip(arguments, signature.args, strict=True)
+        )
+        return getattr(builder, instruction)(left, right, flags=("contract",))
+
+    type_callable(operation)(lambda _: typer)
+    for operands in ((_LANES, _LANES), (_LANES, types.Number), (types.Number, _LANES)):
+        lower_builtin(operation, *operands)(generate)
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _define(getattr(operator, _name), _instruction)
+    _define(getattr(operator, "i" + _name), _instruction)

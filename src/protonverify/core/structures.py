@@ -1,0 +1,68 @@
+"""Outlined regions, and those that follow from CT numbers alone."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy import ndimage
+
+from protonverify.core.errors import InputError
+from protonverify.core.grid import Array
+from protonverify.core.patient import Patient
+from protonverify.core.volume import Volume
+
+UNNAMED = "mask"
+SKIN_HU = -500
+
+
+@dataclass(frozen=True, eq=False)
+class Structures:
+    """Masks by name, each on a grid of its own, with values from 0 outside to 1 inside."""
+
+    masks: dict[str, Volume]
+    patient: Patient = field(default_factory=Patient)
+
+    def find(self, name: str) -> Volume:
+        """By name, in any letter case if that is unambiguous. A lone unnamed mask answers to every name."""
+        matches = (
+            [name]
+            if name in self.masks
+            else [n for n in self.masks if n.casefold() == name.strip().casefold()]
+        )
+        if list(self.masks) == [UNNAMED]:
+            matches = [UNNAMED]
+        if len(matches) != 1:
+            raise InputError(f"No single structure is named '{name}'. Choose from: {', '.join(self.masks)}.")
+        if not self.masks[matches[0]].values.any():
+            raise InputError(f"The structure '{name}' is empty.")
+        return self.masks[matches[0]]
+
+
+def centroid_mm(mask: Volume) -> Array:
+    return mask.grid.points_mm(mask.values >= 0.5).mean(axis=0)
+
+
+def fill_axial_holes(solid: Array) -> Array:
+    """Add whatever the mask encloses within its slice, such as lungs and bowel gas."""
+    in_plane = np.zeros((3, 3, 3), bool)
+    in_plane[1] = ndimage.generate_binary_structure(2, 1)
+    gaps, count = ndimage.label(~solid, in_plane)
+    enclosed = np.ones(count + 1, bool)
+    for border in (gaps[:, 0], gaps[:, -1], gaps[:, :, 0], gaps[:, :, -1]):
+        enclosed[border] = False
+    return solid | enclosed[gaps]
+
+
+def largest_parts(mask: Array, share_of_largest: float = 1.0) -> Array:
+    parts, _ = ndimage.label(mask)
+    sizes = np.bincount(parts.ravel())
+    sizes[0] = 0
+    return (sizes >= max(share_of_largest * sizes.max(), 1))[parts]
+
+
+def body_mask(hu: Array) -> Array:
+    """The patient in an upright CT, without a couch or anything else that lies apart."""
+    return fill_axial_holes(largest_parts(hu > SKIN_HU))
+
+
+def lung_mask(hu: Array) -> Array:
+    return largest_parts(body_mask(hu) & (hu <= SKIN_HU), share_of_largest=0.15)

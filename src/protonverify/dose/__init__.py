@@ -1,0 +1,1 @@
+"""Proton dose calculation and planning."""

@@ -1,0 +1,187 @@
+"""The pencil-beam engine. Every ray of the beam's-eye grid is a sub-spot with its own water depth.
+
+    dose(plane) = sum over layers of blur(fluence x depth dose(water depth)) / magnification
+
+The blur is multiple scattering plus a nuclear halo. Its width is shared between the two nearest rungs
+of a fixed ladder, so each plane is blurred once a rung however many layers there are.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from numba import prange
+from scipy.ndimage import convolve1d
+
+from protonverify.core.errors import InputError
+from protonverify.core.grid import Array, Grid
+from protonverify.core.plan import Beam, Plan
+from protonverify.core.sampling import as_floats, bracket, gaussian_taps, lerp, resample
+from protonverify.core.simd import inlined, kernel
+from protonverify.core.structures import fill_axial_holes
+from protonverify.core.volume import PROTON_RBE, Dose, DoseKind, Volume
+from protonverify.dose import physics
+from protonverify.dose.beams_eye import BeamsEye
+from protonverify.dose.machine import GENERIC_BEAM_MODEL, BeamModel
+
+RUNGS_MM = np.array([0, 1.5, 3, 4.5, 7, 12, 22])
+FIELD_MARGIN_MM = 36.0
+RAY_MM = 2.0
+STEP_MM = 1.0
+AIR_STOPPING_POWER = 0.1  # below this, and open to the outside, no dose is reported
+
+
+class PencilBeamOperator:
+    """forward: protons in each spot -> physical dose to water in Gy on the beam's-eye grid `eye`."""
+
+    def __init__(
+        self, eye: BeamsEye, water_depth_mm: Array, model: BeamModel, planes: slice = slice(None)
+    ) -> None:
+        """Only `planes` are calculated, and of those only the ones that protons reach."""
+        beam = eye.beam
+        nominal_mev, layer_of_spot = np.unique(beam.energy_mev, return_inverse=True)
+        self._layers = [np.flatnonzero(layer_of_spot == layer) for layer in range(len(nominal_mev))]
+        self._across_x = _profiles(
+            eye.x_mm, beam.position_mm[:, 0], model.at(beam.energy_mev, model.sigma_x_mm)
+        )
+        self._across_y = _profiles(
+            eye.y_mm, beam.position_mm[:, 1], model.at(beam.energy_mev, model.sigma_y_mm)
+        )
+        mean_mev = model.at(nominal_mev, model.mean_mev)
+        self._depth_dose = physics.depth_dose_mev_mm(mean_mev, model.at(nominal_mev, model.spread_mev))
+
+        # The paths that set the widths follow where spots are, not their weights, so the operator stays linear.
+        footprints = self._fluence(np.ones(len(beam.energy_mev), np.float32))
+        self._rows = np.array([np.flatnonzero(rows)[[0, -1]] for rows in footprints.any(axis=2)])
+        footprints /= footprints.sum(axis=(1, 2), keepdims=True)
+        shares = _rung_shares(
+            eye, physics.range_mm(mean_mev), np.tensordot(footprints, water_depth_mm, ([1, 2], [1, 2]))
+        )
+        lit = footprints.max(axis=0) > 0
+        reached = water_depth_mm[:, lit].min(axis=1) < physics.DEPTH_STEP_MM * self._depth_dose.shape[1]
+        start, stop, _ = planes.indices(len(reached))
+        self.planes = slice(start, max(min(stop, int(reached.sum())), start + 2))
+        self.eye = replace(eye, depth_mm=eye.depth_mm[self.planes])
+        self._shares = as_floats(shares[self.planes])
+        self._table_index = as_floats(water_depth_mm[self.planes] / physics.DEPTH_STEP_MM)
+        self._blurs = [
+            [_blur_matrix(len(axis), mm / eye.ray_mm) for axis in (eye.y_mm, eye.x_mm)] for mm in RUNGS_MM
+        ]
+
+    def _fluence(self, protons: Array) -> Array:
+        return np.array([(self._across_y[n].T * protons[n]) @ self._across_x[n] for n in self._layers])
+
+    def forward(self, protons: Array) -> Array:
+        sheets = _deposit(
+            self._fluence(as_floats(protons)), self._rows, self._table_index, self._depth_dose, self._shares
+        )
+        dose = sheets[0].copy()
+        for sheet, (along_y, along_x) in zip(sheets[1:], self._blurs[1:], strict=True):
+            dose += along_y @ sheet @ along_x
+        return dose
+
+    def adjoint(self, dose: Array) -> Array:
+        sheets = np.array([along_y @ as_floats(dose) @ along_x for along_y, along_x in self._blurs])
+        fluence = _collect(sheets, self._rows, self._table_index, self._depth_dose, self._shares)
+        protons = np.empty(len(self._across_x), np.float32)
+        for layer, n in zip(fluence, self._layers, strict=True):
+            protons[n] = ((self._across_y[n] @ layer) * self._across_x[n]).sum(axis=1)
+        return protons
+
+
+def _profiles(axis_mm: Array, centres_mm: Array, sigmas_mm: Array) -> Array:
+    """[spot, ray]: each spot's Gaussian in air along one axis, per mm."""
+    distance = (axis_mm - centres_mm[:, None]) / sigmas_mm[:, None]
+    return as_floats(
+        np.exp(-(distance**2) / 2) * (np.abs(distance) < 4) / (np.sqrt(2 * np.pi) * sigmas_mm[:, None])
+    )
+
+
+def _blur_matrix(count: int, sigma_rays: float) -> Array:
+    return convolve1d(np.eye(count, dtype=np.float32), gaussian_taps(sigma_rays), mode="constant")
+
+
+def _rung_shares(eye: BeamsEye, range_mm: Array, depth_mm: Array) -> Array:
+    """[plane, layer, rung]: Gy per MeV/mm^3, shared among the rungs so as to keep each width's variance."""
+    core_mm2 = physics.scattering_variance_mm2(range_mm, depth_mm.astype(float), eye.step_mm)
+    # The halo is an approximation: it holds what nuclear reactions have left so far, and widens with depth.
+    halo_share = physics.LOCAL_SHARE_OF_NUCLEAR_ENERGY * (
+        1 - physics.surviving_share(range_mm[:, None], depth_mm)
+    )
+    halo_mm2 = core_mm2 + (3 + 0.05 * depth_mm) ** 2
+    area = eye.magnification.prod(axis=1)
+    shares = [
+        (1 - halo_share) * np.interp(core_mm2 / area, RUNGS_MM**2, rung)
+        + halo_share * np.interp(halo_mm2 / area, RUNGS_MM**2, rung)
+        for rung in np.eye(len(RUNGS_MM))
+    ]
+    return (np.array(shares) * physics.GRAY_PER_MEV_MM3 / area).T
+
+
+@inlined
+def _look_up(curve: Array, table_index: Array, out: Array) -> bool:
+    """Fill a row of rays with the depth dose, and say whether any of it is above zero."""
+    total = np.float32(0)
+    for x in range(len(out)):
+        low, high, weight = bracket(table_index[x], len(curve))
+        out[x] = lerp(curve[low], curve[high], weight)
+        total += out[x]
+    return bool(total > 0)
+
+
+@kernel
+def _deposit(fluence: Array, rows: Array, table_index: Array, depth_dose: Array, shares: Array) -> Array:
+    planes, height, width = table_index.shape
+    sheets = np.zeros((shares.shape[2], planes, height, width), np.float32)
+    for plane in prange(planes):
+        per_proton = np.empty(width, np.float32)
+        for layer in range(len(fluence)):
+            for y in range(rows[layer, 0], rows[layer, 1] + 1):
+                if _look_up(depth_dose[layer], table_index[plane, y], per_proton):
+                    for rung in range(shares.shape[2]):
+                        share = shares[plane, layer, rung]
+                        if share > 0:
+                            for x in range(width):
+                                sheets[rung, plane, y, x] += share * per_proton[x] * fluence[layer, y, x]
+    return sheets
+
+
+@kernel
+def _collect(sheets: Array, rows: Array, table_index: Array, depth_dose: Array, shares: Array) -> Array:
+    planes, height, width = table_index.shape
+    fluence = np.zeros((len(depth_dose), height, width), np.float32)
+    for layer in prange(len(fluence)):
+        per_proton = np.empty(width, np.float32)
+        for plane in range(planes):
+            for y in range(rows[layer, 0], rows[layer, 1] + 1):
+                if _look_up(depth_dose[layer], table_index[plane, y], per_proton):
+                    for rung in range(shares.shape[2]):
+                        share = shares[plane, layer, rung]
+                        if share > 0:
+                            for x in range(width):
+                                fluence[layer, y, x] += share * per_proton[x] * sheets[rung, plane, y, x]
+    return fluence
+
+
+def protons_in(beam: Beam, plan: Plan, model: BeamModel) -> Array:
+    return beam.meterset * (
+        1 if plan.meterset_unit == "NP" else model.at(beam.energy_mev, model.protons_per_mu)
+    )
+
+
+def pencil_beam_dose(
+    plan: Plan, stopping_power: Volume, grid: Grid, model: BeamModel = GENERIC_BEAM_MODEL
+) -> Dose:
+    """RBE-weighted dose to water in one fraction."""
+    dose = Dose(np.zeros(grid.shape, np.float32), grid, plan.patient, DoseKind("rbe", "fraction", "gy"))
+    for beam in plan.beams:
+        eye = BeamsEye.through(beam, stopping_power.grid, beam.position_mm, FIELD_MARGIN_MM, RAY_MM, STEP_MM)
+        water_depth_mm = eye.water_depth_mm(stopping_power)
+        in_matter = np.flatnonzero(water_depth_mm.max(axis=(1, 2)) > 0.5)
+        if len(in_matter) < 2:
+            raise InputError(
+                f"Beam '{beam.name}' misses the patient. Check that the plan was made on this CT."
+            )
+        operator = PencilBeamOperator(eye, water_depth_mm, model, slice(max(in_matter[0] - 5, 0), None))
+        operator.eye.add_to(operator.forward(PROTON_RBE * protons_in(beam, plan, model)), dose)
+    dose.values[~fill_axial_holes(resample(stopping_power, grid, None).values > AIR_STOPPING_POWER)] = 0
+    return dose

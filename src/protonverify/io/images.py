@@ -1,0 +1,101 @@
+"""NRRD, NIfTI and MetaImage files, through SimpleITK."""
+
+import json
+from dataclasses import asdict, astuple, replace
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+
+from protonverify.core.errors import InputError
+from protonverify.core.grid import Array, Grid
+from protonverify.core.volume import Dose, DoseKind, Volume
+from protonverify.io.dicom import require_existing
+
+SUFFIXES = (".nrrd", ".nii", ".nii.gz", ".mha")
+_NOTES = "ITK_FileNotes"  # the one key that all three formats keep
+_DOSE_NOTE = "protonverify dose 1"
+_MEASURED_BOX = "protonverify_measured_box"
+
+
+def is_image(path: Path) -> bool:
+    return path.name.lower().endswith((*SUFFIXES, ".nhdr", ".mhd"))
+
+
+def read_layers(path: Path) -> tuple[Array, Grid, dict[str, str]]:
+    """Values [layer, k, j, i] in the file's own voxel order, with their grid and the header's fields."""
+    require_existing(path)
+    reader = sitk.ImageFileReader()
+    reader.SetFileName(str(path))
+    try:
+        reader.ReadImageInformation()
+        dimensions = reader.GetDimension()
+        if dimensions not in (3, 4):
+            raise InputError(f"{path} has {dimensions} dimensions; expected a 3D or 4D image.")
+        axes = np.reshape(reader.GetDirection(), (dimensions, dimensions))[:3, :3].T
+        grid = Grid.create(reader.GetSize()[2::-1], reader.GetSpacing()[:3], reader.GetOrigin()[:3], axes)
+        values = sitk.GetArrayFromImage(reader.Execute())
+    except RuntimeError as error:
+        raise InputError(f"{path} cannot be read as an image: {str(error).splitlines()[-1]}") from error
+    if reader.GetNumberOfComponents() > 1:
+        values = np.moveaxis(values, -1, 0)
+    if not np.isfinite(values).all():
+        raise InputError(f"{path} holds NaN or infinite values.")
+    return (
+        values.reshape(-1, *grid.shape),
+        grid,
+        {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()},
+    )
+
+
+def read_image(path: Path) -> Volume:
+    """A Dose if the file says that it is one."""
+    layers, grid, header = read_layers(path)
+    if len(layers) != 1:
+        raise InputError(f"{path} holds {len(layers)} volumes; expected one.")
+    values = layers[0].astype(np.float32, copy=False)
+    note = header.get(_NOTES, "")
+    if not note.startswith("protonverify dose"):
+        return Volume(values, grid)
+    if not note.startswith(f"{_DOSE_NOTE} "):
+        raise InputError(f"{path} was written by a later ProtonVerify. Upgrade to read it.")
+    dose = Dose(values, grid, kind=DoseKind(*json.loads(note.removeprefix(_DOSE_NOTE))))
+    box = header.get(_MEASURED_BOX)
+    return replace(dose, measured=Grid.create(*json.loads(box).values())) if box else dose
+
+
+def write_layers(
+    path: Path, layers: Array, grid: Grid, header: dict[str, str], compress: bool = False
+) -> None:
+    if not path.name.endswith(SUFFIXES):
+        raise InputError(f"Cannot write {path.name}: end its name with one of {', '.join(SUFFIXES)}.")
+    layers = layers.astype(np.uint8) if layers.dtype == bool else layers
+    several = len(layers) > 1
+    image = sitk.GetImageFromArray(np.moveaxis(layers, 0, -1) if several else layers[0], isVector=several)
+    image.SetSpacing(grid.spacing_mm)
+    image.SetOrigin(grid.origin_mm)
+    image.SetDirection(grid.axes.T.ravel().tolist())
+    for key, value in header.items():
+        image.SetMetaData(key, value)
+    try:
+        sitk.WriteImage(image, str(path), compress, 1)
+    except RuntimeError as error:
+        raise OSError(f"{path.name} could not be written: {str(error).splitlines()[-1]}") from error
+
+
+def write_image(path: Path, volume: Volume) -> None:
+    header = {}
+    if isinstance(volume, Dose):
+        header[_NOTES] = f"{_DOSE_NOTE} {json.dumps(astuple(volume.kind))}"
+        if volume.measured:
+            if ".nii" in path.suffixes:
+                raise InputError("NIfTI cannot mark unmeasured voxels. Write this dose as .nrrd or .mha.")
+            header[_MEASURED_BOX] = json.dumps(asdict(volume.measured))
+    # Masks and doses are mostly zeros; CT noise compresses too little to be worth the wait.
+    write_layers(
+        path,
+        volume.values[None],
+        volume.grid,
+        header,
+        np.count_nonzero(volume.values) < volume.values.size / 2,
+    )

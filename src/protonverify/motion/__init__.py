@@ -1,0 +1,1 @@
+"""Breathing motion and deformable registration."""

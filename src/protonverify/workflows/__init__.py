@@ -1,0 +1,1 @@
+"""Whole tasks, from input files to a result folder."""
