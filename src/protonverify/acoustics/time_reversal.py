@@ -20,6 +20,7 @@ NOISE_FLOOR_MARGIN = 1.2
 EQUALISED_UP_TO_HZ = 200e3
 NOISE_ONLY_ABOVE_HZ = 1.5e6
 LISTENING_DEPTHS = 1.1  # later echoes add little but what comes from outside the box
+FADED_SHARE = 0.1
 NEAR_FIELD_MM = 25.0
 
 
@@ -48,7 +49,9 @@ class TimeReversal:
             probe.gain(frequency_hz), 0.01
         )
         cosines = fft.dct(np.eye(self._samples), norm="ortho")
-        self._equaliser = as_floats((cosines * weights)[:, weights > 1e-3 * weights.max()])
+        # Re-emitting a record that ends abruptly would ring at the grid's highest frequency.
+        fade = np.sin(np.pi / 2 * np.minimum(np.linspace(1, 0, self._samples) / FADED_SHARE, 1)) ** 2
+        self._equaliser = as_floats((fade[:, None] * cosines * weights)[:, weights > 1e-3 * weights.max()])
         self._noise_band = as_floats(cosines[:, frequency_hz > NOISE_ONLY_ABOVE_HZ])
 
         root_stiffness = medium.map_of("sound_speed_m_s") * np.sqrt(medium.map_of("density_kg_m3"))

@@ -51,9 +51,9 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, _LLVM_VECTOR)
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-    return builder.bitcast(builder.gep(data, [arguments[1]]), _LLVM_VECTOR.as_pointer())
+def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [offset]), _LLVM_VECTOR.as_pointer())
 
 
 def _as_lanes(context: Any, builder: Any, value: Any, numba_type: Any) -> Any:
@@ -70,8 +70,8 @@ def _is_float_memory(array: Any) -> bool:
 
 @intrinsic
 def load(_: Any, array: Any, offset: Any) -> Any:
-    def generate(*call: Any) -> Any:
-        return call[1].load(_address(*call), align=4)
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_address(context, builder, array, *arguments), align=4)
 
     return (_LANES(array, types.intp), generate) if _is_float_memory(array) else None
 
@@ -79,7 +79,7 @@ def load(_: Any, array: Any, offset: Any) -> Any:
 @intrinsic
 def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store(arguments[2], _address(context, builder, signature, arguments), align=4)
+        builder.store(arguments[2], _address(context, builder, array, *arguments[:2]), align=4)
 
     return (types.none(array, types.intp, _LANES), generate) if _is_float_memory(array) else None
 
@@ -90,6 +90,36 @@ def splat(_: Any, value: Any) -> Any:
         return _as_lanes(context, builder, arguments[0], value)
 
     return _LANES(value), generate
+
+
+@intrinsic
+def transpose(
+    _: Any, source: Any, offset: Any, stride: Any, target: Any, target_offset: Any, target_stride: Any
+) -> Any:
+    """Copy a square of LANES rows, `stride` apart, to rows `target_stride` apart that hold its columns."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def row(array: int, n: int) -> Any:
+            start = builder.add(
+                arguments[array + 1], builder.mul(arguments[array + 2], arguments[array + 2].type(n))
+            )
+            return _address(context, builder, signature.args[array], arguments[array], start)
+
+        half = LANES // 2
+        masks = [
+            ir.VectorType(ir.IntType(32), LANES)([first + n // 2 + n % 2 * LANES for n in range(LANES)])
+            for first in (0, half)
+        ]
+        rows = [builder.load(row(0, n), align=4) for n in range(LANES)]
+        for _ in range(half.bit_length()):  # so many perfect shuffles make a transposition
+            rows = [
+                builder.shuffle_vector(rows[n], rows[n + half], mask) for n in range(half) for mask in masks
+            ]
+        for n, column in enumerate(rows):
+            builder.store(column, row(3, n), align=4)
+
+    signature = types.none(source, types.intp, types.intp, target, types.intp, types.intp)
+    return (signature, generate) if _is_float_memory(source) and _is_float_memory(target) else None
 
 
 def _define(operation: Callable[..., Any], instruction: str) -> None:

@@ -1,0 +1,136 @@
+"""A circular cone-beam scan, with RTK's (IEC 61217) angles for a patient lying head first and supine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from protonverify.core.errors import InputError
+from protonverify.core.grid import Array, Grid, Vector
+from protonverify.core.patient import Patient
+from protonverify.core.simd import whole_lanes
+
+WATER_PER_MM = 0.02  # the attenuation that is called 0 HU
+
+# Projectors keep the patient's axis contiguous: their arrays are [P, L, S].
+_AXIAL_FIRST = ((0, 0, 1), (1, 0, 0), (0, 1, 0))
+
+
+def to_attenuation(hu: Array) -> Array:
+    return np.float32(WATER_PER_MM) * (1 + hu / 1000)
+
+
+def to_hu(attenuation_per_mm: Array) -> Array:
+    return attenuation_per_mm * np.float32(1000 / WATER_PER_MM) - 1000
+
+
+def axial_first(upright: Grid) -> Grid:
+    """The same voxels in the projectors' order, with slices added at the head end to fill whole lanes."""
+    (slices, rows, columns), (dx, dy, dz) = upright.shape, upright.spacing_mm
+    return Grid.create((rows, columns, whole_lanes(slices)), (dz, dx, dy), upright.origin_mm, _AXIAL_FIRST)
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """The detector stands upright. Its coordinates (u, v) count from the central ray; v points to the head."""
+
+    gantry_deg: Array
+    isocentre_mm: Vector
+    source_isocentre_mm: float
+    source_detector_mm: float
+    pixels: tuple[int, int]  # along u and v
+    pixel_mm: tuple[float, float]
+    first_pixel_mm: tuple[float, float]
+
+    @classmethod
+    def half_fan(
+        cls, isocentre_mm: Vector, views: int = 472, pixel_mm: float = 1.2, length_mm: float = 216
+    ) -> Geometry:
+        """The paper's 432 mm panel, binned, and half irradiated. The distances and offset are assumed."""
+        columns, rows = round(432 / pixel_mm), round(length_mm / pixel_mm)
+        first_mm = (90 - (columns - 1) / 2 * pixel_mm, -(rows - 1) / 2 * pixel_mm)
+        return cls(
+            np.arange(views) * 360 / views,
+            isocentre_mm,
+            2875,
+            3470,
+            (columns, rows),
+            (pixel_mm,) * 2,
+            first_mm,
+        )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.pixels[1], self.pixels[0]
+
+    @property
+    def u_mm(self) -> Array:
+        return self.first_pixel_mm[0] + self.pixel_mm[0] * np.arange(self.pixels[0])
+
+    @property
+    def v_mm(self) -> Array:
+        return self.first_pixel_mm[1] + self.pixel_mm[1] * np.arange(self.pixels[1])
+
+    @property
+    def field_radius_mm(self) -> float:
+        reach_mm = np.abs(self.u_mm).max()
+        return float(self.source_isocentre_mm * reach_mm / np.hypot(reach_mm, self.source_detector_mm))
+
+    def axial_span_mm(self, beyond_isocentre_mm: float) -> Array:
+        """From where to where, in patient coordinates, the cone reaches at a distance past the isocentre."""
+        scale = (self.source_isocentre_mm + beyond_isocentre_mm) / self.source_detector_mm
+        return self.isocentre_mm[2] + scale * self.v_mm[[0, -1]]
+
+    def grid(self, spacing_mm: float) -> Grid:
+        """An upright grid that holds every ray's path through the field, in whole lanes."""
+        span_mm = self.axial_span_mm(self.field_radius_mm)
+        # Odd, because with a power of two all the rows along a ray would compete for the same cache sets.
+        across = int(np.ceil(2 * self.field_radius_mm / spacing_mm)) | 1
+        slices = whole_lanes(int((span_mm[1] - span_mm[0]) / spacing_mm) - 1)
+        return Grid.centred((slices, across, across), spacing_mm, (*self.isocentre_mm[:2], span_mm.mean()))
+
+    def field(self, grid: Grid) -> Array:
+        """The cylinder that stays in the cone all the way round."""
+        x, y, z = grid.coordinates_mm()
+        low, high = self.axial_span_mm(-self.field_radius_mm)
+        in_circle = np.hypot(x - self.isocentre_mm[0], y - self.isocentre_mm[1]) <= self.field_radius_mm
+        return in_circle & (low <= z) & (z <= high)
+
+    def redundancy_weights(self) -> Array:
+        """For each column, such that a ray and its opposite weigh two together."""
+        low, high = self.u_mm[[0, -1]]
+        overlap_mm = min(-low, high)
+        if overlap_mm <= 0:
+            raise InputError("The detector does not cover the central ray. Check its offset in the geometry.")
+        if abs(low + high) < 0.1 * (high - low):
+            return np.ones(self.pixels[0], np.float32)
+        return (1 + np.sign(low + high) * np.sin(np.pi / 2 * np.clip(self.u_mm / overlap_mm, -1, 1))).astype(
+            np.float32
+        )
+
+    def angular_widths_rad(self) -> Array:
+        order = np.argsort(self.gantry_deg % 360)
+        gaps_deg = np.diff(self.gantry_deg[order] % 360, append=self.gantry_deg[order[0]] % 360 + 360)
+        if gaps_deg.max() > 20:
+            raise InputError(
+                f"The views leave a gap of {gaps_deg.max():.0f} degrees; expected a full circle."
+            )
+        return np.radians(gaps_deg + np.roll(gaps_deg, 1))[np.argsort(order)] / 2
+
+    def of_views(self, views: Array) -> Geometry:
+        return replace(self, gantry_deg=self.gantry_deg[views])
+
+    def padded(self, columns: tuple[int, int], rows: int) -> Geometry:
+        pixels = (self.pixels[0] + sum(columns), self.pixels[1] + 2 * rows)
+        first_mm = (self.u_mm[0] - columns[0] * self.pixel_mm[0], self.v_mm[0] - rows * self.pixel_mm[1])
+        return replace(self, pixels=pixels, first_pixel_mm=first_mm)
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    line_integrals: Array  # [view, v, u]
+    geometry: Geometry
+    times_s: Array
+    breathing: Array  # a surrogate at each view, in any unit, highest at inhale
+    patient: Patient = field(default_factory=Patient)

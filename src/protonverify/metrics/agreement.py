@@ -1,0 +1,90 @@
+"""Voxel-by-voxel agreement of two doses or two CTs, on the reference's grid."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from protonverify.core.errors import InputError
+from protonverify.core.grid import Array
+from protonverify.core.patient import same_patient
+from protonverify.core.sampling import box_mask, resample, resample_mask
+from protonverify.core.structures import body_mask
+from protonverify.core.volume import Dose, Volume
+from protonverify.metrics.gamma import GammaCriterion, gamma_index, pass_percent
+
+ISODOSES_PERCENT = (10, 25, 50, 75, 90)
+
+
+def dice(first: Array, second: Array) -> float:
+    return float(2 * np.count_nonzero(first & second) / (np.count_nonzero(first) + np.count_nonzero(second)))
+
+
+def _errors(reference: Array, evaluated: Array, unit: str) -> dict[str, float]:
+    """The mean error is reference minus evaluated, as in the synthetic-CT paper."""
+    error = np.subtract(reference, evaluated, dtype=float)
+    return {
+        f"rmse{unit}": float(np.sqrt(np.mean(error**2))),
+        f"mae{unit}": float(np.abs(error).mean()),
+        f"me{unit}": float(error.mean()),
+    }
+
+
+def _overlap(reference: Volume, evaluated: Volume, mask: Array) -> Array:
+    overlap = mask & box_mask(evaluated.grid, reference.grid)
+    if not overlap.any():
+        raise InputError(
+            "The two volumes have no region in common. Check that they are in the same coordinates."
+        )
+    return overlap
+
+
+@dataclass(frozen=True, eq=False)
+class DoseAgreement:
+    gamma: Volume
+    metrics: dict[str, float]
+
+
+def compare_doses(
+    reference: Dose, evaluated: Dose, criterion: GammaCriterion, normalise: bool = False
+) -> DoseAgreement:
+    """Voxels where either dose is unknown are left out. `normalise` scales each to a maximum of 1 there."""
+    same_patient({"reference dose": reference.patient, "evaluated dose": evaluated.patient})
+    known = np.ones(reference.grid.shape, bool)
+    for box in filter(None, (reference.measured, evaluated.measured)):
+        known &= box_mask(box, reference.grid)
+    known = _overlap(reference, evaluated, known)
+    expected, found = reference.values[known], resample(evaluated, reference.grid, None).values[known]
+    if normalise:
+        if min(expected.max(), found.max()) <= 0:
+            raise InputError("A dose that is zero everywhere cannot be normalised.")
+        reference = replace(reference, values=reference.values / expected.max())
+        evaluated = replace(evaluated, values=evaluated.values / found.max())
+        expected, found = expected / expected.max(), found / found.max()
+    else:
+        reference.kind.require_like(evaluated.kind)
+    gamma = gamma_index(reference, evaluated, criterion, known)
+    peak = expected.max()
+    hot = reference.values >= criterion.threshold_percent / 100 * peak
+    metrics = {
+        "gamma_pass_percent": pass_percent(gamma),
+        **_errors(expected, found, "" if normalise else "_gy"),
+        **{
+            f"dice_{level}": dice(expected >= level / 100 * peak, found >= level / 100 * peak)
+            for level in ISODOSES_PERCENT
+        },
+        "compared_percent": float(100 * np.count_nonzero(hot & known) / np.count_nonzero(hot)),
+    }
+    return DoseAgreement(gamma, metrics)
+
+
+def compare_images(reference: Volume, evaluated: Volume, within: Volume | None = None) -> dict[str, float]:
+    """Inside the reference's body, as far as the evaluated image and the mask `within` reach."""
+    same_patient({"reference image": reference.patient, "evaluated image": evaluated.patient})
+    body = body_mask(reference.values)
+    region = _overlap(
+        reference, evaluated, body if within is None else body & resample_mask(within, reference.grid)
+    )
+    errors = _errors(
+        reference.values[region], resample(evaluated, reference.grid, None).values[region], "_hu"
+    )
+    return errors | {"compared_percent": float(100 * np.count_nonzero(region) / np.count_nonzero(body))}

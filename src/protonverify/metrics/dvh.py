@@ -1,0 +1,55 @@
+"""Dose-volume histograms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from protonverify.core.grid import Array, Grid
+from protonverify.core.sampling import box_mask, resample
+from protonverify.core.volume import Dose, Volume
+
+FINEST_SAMPLE_MM = 0.5
+MAX_SAMPLES = 500_000
+
+
+@dataclass(frozen=True, eq=False)
+class DoseVolumeHistogram:
+    doses_gy: Array  # of equal samples of the structure, ascending; NaN (last) where the dose is unknown
+    sample_cc: float
+
+    @classmethod
+    def of(cls, dose: Dose, structure: Volume) -> DoseVolumeHistogram:
+        inside = structure.values >= 0.5
+        spans = [np.flatnonzero(inside.any(axis=others))[[0, -1]] for others in ((0, 1), (0, 2), (1, 2))]
+        corners_mm = structure.grid.to_patient(np.stack(np.meshgrid(*spans), axis=-1).reshape(-1, 3))
+        margin_mm = max(structure.grid.spacing_mm)
+        sample_mm = max(
+            FINEST_SAMPLE_MM, ((np.ptp(corners_mm, axis=0) + 2 * margin_mm).prod() / MAX_SAMPLES) ** (1 / 3)
+        )
+        grid = Grid.covering(corners_mm, sample_mm, margin_mm)
+        doses_gy = resample(dose, grid, None).values.copy()
+        for box in filter(None, (dose.grid, dose.measured)):
+            doses_gy[~box_mask(box, grid)] = np.nan
+        return cls(np.sort(doses_gy[resample(structure, grid, 0).values >= 0.5]), grid.voxel_cc)
+
+    def dose_to_percent(self, volume_percent: float) -> float:
+        """The least dose in the hottest part: D98 is dose_to_percent(98)."""
+        return float(np.percentile(self.doses_gy, 100 - volume_percent))
+
+    def percent_receiving(self, doses_gy: Array) -> Array:
+        return 100 * (1 - np.searchsorted(self.doses_gy, doses_gy) / len(self.doses_gy))
+
+    def summary(self) -> dict[str, float]:
+        """Doses are given only for a structure that lies wholly where the dose is known."""
+        unknown = float(np.isnan(self.doses_gy).mean()) if len(self.doses_gy) else 1.0
+        summary = {"volume_cc": len(self.doses_gy) * self.sample_cc}
+        if unknown:
+            return summary | {"outside_dose_percent": 100 * unknown}
+        mean_gy = float(self.doses_gy.mean(dtype=float))
+        return summary | {
+            "d98_gy": self.dose_to_percent(98),
+            "mean_gy": mean_gy,
+            "d2_gy": self.dose_to_percent(2),
+        }

@@ -1,0 +1,82 @@
+"""The 3D gamma index (Low et al. 1998), global, with an interpolated search."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numba import prange
+
+from protonverify.core.errors import InputError, require_between
+from protonverify.core.grid import Array
+from protonverify.core.sampling import as_floats, is_inside, trilinear
+from protonverify.core.simd import kernel
+from protonverify.core.volume import Volume
+
+MAX_GAMMA = 1.5  # the search ends here, and worse voxels get this value
+_INTERLEAVE = 64  # failing voxels cluster, so threads take every so-manieth one and not a block
+
+
+@dataclass(frozen=True)
+class GammaCriterion:
+    dose_percent: float = 3.0  # of the reference's maximum
+    distance_mm: float = 3.0
+    threshold_percent: float = 10.0
+    steps_per_distance: int = 10
+
+    def __post_init__(self) -> None:
+        require_between("The gamma dose criterion in percent", self.dose_percent, 0.1, 100)
+        require_between("The gamma distance in mm", self.distance_mm, 0.1, 50)
+        require_between("The gamma threshold in percent", self.threshold_percent, 0, 100)
+
+
+def gamma_index(
+    reference: Volume, evaluated: Volume, criterion: GammaCriterion, mask: Array | None = None
+) -> Volume:
+    """On the reference's grid; NaN below the threshold and outside the mask."""
+    considered = np.ones(reference.grid.shape, bool) if mask is None else mask
+    peak = float(reference.values.max(where=considered, initial=0))
+    if peak <= 0:
+        raise InputError("The reference dose is zero everywhere that the two doses can be compared.")
+    scored = considered & (reference.values >= criterion.threshold_percent / 100 * peak)
+
+    reach = int(MAX_GAMMA * criterion.steps_per_distance)
+    offsets = (
+        np.indices((2 * reach + 1,) * 3).reshape(3, -1).T / criterion.steps_per_distance
+        - reach / criterion.steps_per_distance
+    )
+    costs = (offsets**2).sum(axis=1)
+    order = np.argsort(costs, kind="stable")
+    steps = offsets[order] * criterion.distance_mm / evaluated.grid.spacing_mm
+    centres = evaluated.grid.to_index(reference.grid.points_mm(scored))
+    gamma = np.full(reference.grid.shape, np.nan, np.float32)
+    arrays = (evaluated.values, centres, reference.values[scored], steps, costs[order])
+    gamma[scored] = _search(*map(as_floats, arrays), 100 / (criterion.dose_percent * peak))
+    return Volume(gamma, reference.grid)
+
+
+def pass_percent(gamma: Volume) -> float:
+    return float(100 * np.count_nonzero(gamma.values <= 1) / np.count_nonzero(~np.isnan(gamma.values)))
+
+
+@kernel
+def _search(
+    evaluated: Array, centres: Array, doses: Array, steps: Array, costs: Array, per_dose: float
+) -> Array:
+    """Try offsets from the nearest outwards, until distance alone costs more than the best found."""
+    gamma = np.empty(len(doses), np.float32)
+    for first in prange(_INTERLEAVE):
+        for point in range(first, len(doses), _INTERLEAVE):
+            best = MAX_GAMMA**2
+            for n in range(len(costs)):
+                if costs[n] >= best:
+                    break
+                i, j, k = (
+                    centres[point, 0] + steps[n, 0],
+                    centres[point, 1] + steps[n, 1],
+                    centres[point, 2] + steps[n, 2],
+                )
+                if is_inside(evaluated, i, j, k):
+                    best = min(
+                        best, costs[n] + ((trilinear(evaluated, i, j, k) - doses[point]) * per_dose) ** 2
+                    )
+            gamma[point] = np.sqrt(best)
+    return gamma

@@ -1,0 +1,136 @@
+"""Simulating a cone-beam scan, and reconstructing one in 4D."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from protonverify.cbct.geometry import Geometry, Scan, axial_first, to_hu
+from protonverify.cbct.phase import phases_from_trace
+from protonverify.cbct.rooster import Schedule, rooster
+from protonverify.cbct.simulator import Exposure, simulate_scan
+from protonverify.core.errors import InputError, require_between
+from protonverify.core.grid import Grid, Vector, vector
+from protonverify.core.patient import same_patient
+from protonverify.core.progress import stage
+from protonverify.core.sampling import blur, resample, resample_averaging
+from protonverify.core.structures import body_mask, centroid_mm, lung_mask
+from protonverify.core.volume import AIR_HU, PhaseSeries, Volume
+from protonverify.motion.breathing import Breathing
+from protonverify.phantoms.changes import changed_thorax
+
+PLANNING_PHASES = 10
+PHASES = 6
+STILL_BELOW_MM = 0.3
+
+
+@dataclass(frozen=True)
+class SimulationSettings:
+    seed: int = 0
+    unchanged: bool = False  # the day's anatomy and usual depth of breath are those of planning
+    views: int = 472
+    pixel_mm: float = 1.2
+    length_mm: float = 216.0  # of the irradiated part of the detector
+    voxel_mm: float = 1.25  # of the volume that is projected
+    isocentre_mm: Vector | None = None  # by default on the body's axis, level with the target or the lungs
+    exposure: Exposure = field(default_factory=Exposure)
+
+    def __post_init__(self) -> None:
+        require_between("The number of views", self.views, 60, 2000)
+        require_between("The pixel size in mm", self.pixel_mm, 0.6, 8)
+
+
+@dataclass(frozen=True, eq=False)
+class SimulatedDay:
+    scan: Scan
+    planning: PhaseSeries
+    truth: PhaseSeries
+
+
+def simulate_day(ct: PhaseSeries, target: Volume | None, settings: SimulationSettings) -> SimulatedDay:
+    """A static CT is taken as exhale and given motion; a 4D-CT breathes as its registration says."""
+    rng = np.random.default_rng([settings.seed, 3])
+    static = len(ct.volumes) == 1
+    diaphragm_mm = rng.uniform(9, 17)
+    if static:
+        with stage("Making the planning 4D-CT"):
+            breathing = Breathing.invented(ct.volumes[0], diaphragm_mm, rng)
+            planning = breathing.series(PLANNING_PHASES, ct.grid)
+    else:
+        breathing, planning = Breathing.registered(ct), ct
+    isocentre_mm = settings.isocentre_mm or _isocentre_mm(breathing.exhale, target)
+
+    with stage("Making the day's anatomy"):
+        if not settings.unchanged:
+            exhale, deeper = changed_thorax(breathing.exhale, target, rng), rng.uniform(0.75, 1.25)
+            if static:
+                breathing = Breathing.invented(exhale, diaphragm_mm * deeper, rng)
+            else:
+                breathing = Breathing(
+                    exhale, breathing.phases, tuple(one * deeper for one in breathing.fields)
+                )
+        truth = breathing.series(PHASES, ct.grid)
+    geometry = Geometry.half_fan(isocentre_mm, settings.views, settings.pixel_mm, settings.length_mm)
+    scan = simulate_scan(
+        breathing.anatomy, ct.grid.with_spacing(settings.voxel_mm), geometry, settings.exposure, rng
+    )
+    return SimulatedDay(replace(scan, patient=ct.volumes[0].patient), planning, truth)
+
+
+def _isocentre_mm(ct: Volume, target: Volume | None) -> Vector:
+    coarse = resample_averaging(ct, ct.grid.with_spacing(5), None)
+    body_mm = coarse.grid.points_mm(body_mask(coarse.values))
+    x_mm, y_mm, _ = (body_mm.min(axis=0) + body_mm.max(axis=0)) / 2
+    lungs = lung_mask(coarse.values)
+    level = target or coarse.with_values(lungs if lungs.any() else body_mask(coarse.values))
+    return vector((x_mm, y_mm, centroid_mm(level)[2]))
+
+
+@dataclass(frozen=True)
+class ReconstructionSettings:
+    phases: int = PHASES
+    voxel_mm: float = 2.0
+    schedule: Schedule = field(default_factory=Schedule)
+
+    def __post_init__(self) -> None:
+        require_between("The number of phases", self.phases, 2, 20)
+        require_between("The voxel size in mm", self.voxel_mm, 1, 8)
+        require_between("The number of main iterations", self.schedule.main_iterations, 1, 100)
+
+
+@dataclass(frozen=True, eq=False)
+class ConeBeamCT:
+    series: PhaseSeries
+    field: Volume  # where the scan saw the patient
+
+
+def reconstruct_cbct(scan: Scan, planning: PhaseSeries, settings: ReconstructionSettings) -> ConeBeamCT:
+    """The planning 4D-CT lends only its motion; none of its CT numbers enter the result."""
+    patient = same_patient({"scan": scan.patient, "planning 4D-CT": planning.volumes[0].patient})
+    if len(planning.volumes) < 2:
+        raise InputError("The planning CT has one phase, so it shows no motion. Give the planning 4D-CT.")
+    if not planning.grid.contains(scan.geometry.isocentre_mm):
+        raise InputError(
+            "The scan's isocentre lies outside the planning 4D-CT. Check that they belong together."
+        )
+    view_phases = phases_from_trace(scan.times_s, scan.breathing)
+    breathing = Breathing.registered(planning)
+    upright = scan.geometry.grid(settings.voxel_mm)
+    grid = axial_first(upright)
+    with stage("Inverting the motion"):
+        nodes = grid.with_spacing(6)
+        from_reference = [breathing.field_at(n / settings.phases).on(nodes) for n in range(settings.phases)]
+        to_reference = [one.inverse() for one in from_reference]
+        farthest_mm = np.max([np.linalg.norm(one.shift_mm, axis=0) for one in from_reference], axis=0)
+        moving = resample(Volume(blur(farthest_mm > STILL_BELOW_MM, 2), nodes), grid, None).values > 0.02
+    frames = rooster(scan, view_phases, grid, to_reference, from_reference, settings.schedule, moving)
+
+    in_field = scan.geometry.field(upright)
+    slices = np.flatnonzero(in_field.any(axis=(1, 2)))
+    kept = Grid.create(
+        (len(slices), *upright.shape[1:]), upright.spacing_mm, upright.to_patient((0, 0, slices[0]))
+    )
+    hu = (
+        np.where(in_field, to_hu(frame.transpose(2, 0, 1)).clip(AIR_HU), AIR_HU)[slices] for frame in frames
+    )
+    series = PhaseSeries.evenly_spaced([Volume(np.ascontiguousarray(values), kept, patient) for values in hu])
+    return ConeBeamCT(series, Volume(in_field[slices], kept))
