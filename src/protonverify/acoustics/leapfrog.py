@@ -14,7 +14,7 @@ import numpy as np
 from numba import prange
 
 from protonverify.core.grid import Array
-from protonverify.core.simd import LANES, helper, inlined, kernel, load, splat, store
+from protonverify.core.simd import LANES, helper, inlined, kernel, load, signed, splat, store
 
 REACH = 6
 STEPS_PER_SWEEP = 4
@@ -121,7 +121,7 @@ def _update_block(
     pressure: bool,
 ) -> None:
     for band in prange(BANDS):
-        rows = range(np.int64(band) * shape[1] // BANDS, (np.int64(band) + 1) * shape[1] // BANDS)
+        rows = range(signed(band) * shape[1] // BANDS, (signed(band) + 1) * shape[1] // BANDS)
         if pressure:
             _update_pressure(fields, medium, damping, shape, range(first, last), rows, viscosity)
         else:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from protonverify.core.errors import InputError
 from protonverify.core.grid import Array, Grid, Vector, vector
 from protonverify.core.patient import Patient
 
@@ -41,7 +42,7 @@ class Probe:
 
     def box(self, pose: Pose) -> Grid:
         depth_mm = (self.box_shape[0] - 1) * self.pitch_mm
-        axes = (pose.row_direction, np.cross(pose.normal, pose.row_direction), pose.normal)
+        axes = np.array([pose.row_direction, np.cross(pose.normal, pose.row_direction), pose.normal])
         return Grid.centred(
             self.box_shape, self.pitch_mm, pose.centre_mm + depth_mm / 2 * np.array(pose.normal), axes
         )
@@ -72,6 +73,14 @@ class Recording:
     pose: Pose
     sensitivity_per_pa: float | None = None  # RF units per pascal; without it dose is only relative
     patient: Patient = Patient()  # noqa: RUF009 (frozen)
+
+    def __post_init__(self) -> None:
+        if not (np.isfinite(self.rf).all() and self.rf.any()):
+            raise InputError("The RF is all zeros, or holds NaN or infinite values.")
+        if self.sensitivity_per_pa is not None and not 0 < self.sensitivity_per_pa < np.inf:
+            raise InputError(
+                f"The probe's sensitivity is {self.sensitivity_per_pa}; expected a positive number."
+            )
 
 
 def add_noise(rf: Array, snr_db: float, rng: np.random.Generator) -> Array:

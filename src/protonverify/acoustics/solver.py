@@ -108,7 +108,7 @@ def _stable_step_s(dx_m: float, speed_m_s: float, excess_np_m_hz: float) -> floa
 def _layer_damping(
     box: tuple[slice, ...], layers: tuple[tuple[int, int], ...], length: int, courant: float
 ) -> Array:
-    """Half a step's damping [pressure or velocity, axis, position]; velocities sit half a voxel further on."""
+    """Half a step's damping [pressure or velocity, axis, position]; velocities lie between voxels."""
     damping = np.empty((2, 3, length), np.float32)
     for axis, (inside, (before, after)) in enumerate(zip(box, layers, strict=True)):
         position = np.arange(length) + np.array([[0.0], [0.5]])

@@ -1,4 +1,4 @@
-"""Iterative time reversal: re-emit what the estimate fails to explain, reversed in time, and add the result."""
+"""Iterative time reversal: re-emit the unexplained RF, reversed in time, and add the result."""
 
 from dataclasses import dataclass, replace
 
@@ -14,6 +14,7 @@ from protonverify.core.operators import conjugate_gradient_steps, squared_norm
 from protonverify.core.progress import track
 from protonverify.core.sampling import as_floats
 
+USUAL_ITERATIONS = 4
 MAX_ITERATIONS = 10
 CONVERGED_RESIDUAL = 0.1  # the paper's rule
 NOISE_FLOOR_MARGIN = 1.2
@@ -94,7 +95,7 @@ class TimeReversal:
         return Reversal(self._scale * estimate, residuals)
 
     def fit(self, source_pa: Array, rf_pa: Array) -> tuple[float, float]:
-        """The factor on a source that fits the RF best, and the share of the signal's energy that it explains."""
+        """The factor on a source that fits the RF best, and the share of the signal's energy explained."""
         predicted, recorded = self._equalise(self._waves.forward(source_pa)), self._equalise(rf_pa)
         factor = max(float((predicted * recorded).sum(dtype=float)) / max(squared_norm(predicted), 1e-30), 0)
         return factor, factor**2 * squared_norm(predicted) / (

@@ -40,7 +40,7 @@ def fdk(
 
 
 def _ramp_matrix(count: int, nyquist_per_pixel: float) -> Array:
-    """The ramp filter, built in space so that its mean is right, and rolled off past the voxels' Nyquist limit."""
+    """The ramp filter, built in space so that its mean is right, and rolled off for the voxel size."""
     distance = np.abs(fft.fftfreq(2 * count, 1 / (2 * count)).round())
     taps = np.where(distance == 0, 0.25, -(distance % 2) / (np.pi * np.maximum(distance, 1)) ** 2)
     window = np.cos(np.pi / 2 * np.minimum(fft.rfftfreq(2 * count) / (1.6 * nyquist_per_pixel), 1))

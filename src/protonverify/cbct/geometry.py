@@ -33,7 +33,7 @@ def axial_first(upright: Grid) -> Grid:
 
 @dataclass(frozen=True, eq=False)
 class Geometry:
-    """The detector stands upright. Its coordinates (u, v) count from the central ray; v points to the head."""
+    """The detector stands upright. Its (u, v) count from the central ray; v points to the head."""
 
     gantry_deg: Array
     isocentre_mm: Vector
@@ -42,6 +42,13 @@ class Geometry:
     pixels: tuple[int, int]  # along u and v
     pixel_mm: tuple[float, float]
     first_pixel_mm: tuple[float, float]
+
+    def __post_init__(self) -> None:
+        if not 100 < self.source_isocentre_mm <= self.source_detector_mm < 20_000:
+            raise InputError(
+                f"The source is {self.source_isocentre_mm:g} mm from the isocentre and "
+                f"{self.source_detector_mm:g} mm from the detector, which no scanner has. Check the geometry."
+            )
 
     @classmethod
     def half_fan(
@@ -134,3 +141,23 @@ class Scan:
     times_s: Array
     breathing: Array  # a surrogate at each view, in any unit, highest at inhale
     patient: Patient = field(default_factory=Patient)
+
+    def __post_init__(self) -> None:
+        counts = [
+            len(self.line_integrals),
+            len(self.geometry.gantry_deg),
+            self.times_s.size,
+            self.breathing.size,
+        ]
+        if len(set(counts)) > 1:
+            raise InputError(
+                "The scan has {} projections, {} angles, {} times and {} breathing values; "
+                "expected as many of each.".format(*counts)
+            )
+        if not (np.isfinite(self.breathing).all() and (np.diff(self.times_s) > 0).all()):
+            raise InputError("The scan's times must rise from view to view, and its breathing be numbers.")
+        if not 0.1 < self.line_integrals.max() < 30:
+            raise InputError(
+                f"The projections reach {self.line_integrals.max():g}; expected line integrals, "
+                "ln(counts in air / counts), of a patient."
+            )

@@ -20,6 +20,7 @@ from protonverify.core.simd import (
     inlined,
     kernel,
     load,
+    signed,
     splat,
     store,
     transpose,
@@ -31,7 +32,7 @@ VIEWS_PER_BATCH = 8  # they share each slab of the volume while it is in cache
 
 
 class Projector:
-    """forward: attenuation per mm on an axial-first grid -> line integrals, times a weight for each column."""
+    """forward: attenuation per mm on an axial-first grid -> line integrals, times each column's weight."""
 
     def __init__(
         self,
@@ -197,7 +198,7 @@ def _project_slab(
             for row in range(len(out)):
                 below, above, weight = bracket((reach * (v0 + row * dv) - z0) / dz, slices)
                 value = lerp(
-                    load(by_slice, np.int64(below) * LANES), load(by_slice, np.int64(above) * LANES), weight
+                    load(by_slice, signed(below) * LANES), load(by_slice, signed(above) * LANES), weight
                 )
                 at = row * out.shape[1] + column
                 store(out, at, load(out, at) + value)
@@ -220,7 +221,7 @@ def _back_project(
     for tile in prange(-(-out.shape[1] // slab) * across):
         by_slice = np.empty((out.shape[3], LANES), np.float32)
         by_column = np.empty((projections.shape[2], out.shape[3]), np.float32)
-        j, i = np.int64(tile) // across * slab, np.int64(tile) % across * slab
+        j, i = signed(tile) // across * slab, signed(tile) % across * slab
         rows, columns = range(j, min(j + slab, out.shape[1])), range(i, min(i + slab, out.shape[2]))
         for view in order:
             _back_project_tile(
@@ -282,8 +283,8 @@ def _back_project_tile(
         for z in range(slices):
             row = start + z * step
             below, above, weight = bracket(row, pixel_rows)
-            lower = load(projection, np.int64(below) * pixel_columns + leftmost)
-            value = lerp(lower, load(projection, np.int64(above) * pixel_columns + leftmost), weight)
+            lower = load(projection, signed(below) * pixel_columns + leftmost)
+            value = lerp(lower, load(projection, signed(above) * pixel_columns + leftmost), weight)
             store(by_slice, z * LANES, value if 0 <= row <= pixel_rows - 1 else splat(0.0))
         for z in range(0, slices, LANES):
             transpose(by_slice, z * LANES, LANES, by_column, leftmost * slices + z, slices)
@@ -303,8 +304,8 @@ def _back_project_tile(
                 )
                 for z in range(0, slices, LANES):
                     value = lerp(
-                        load(by_column, np.int64(low) * slices + z),
-                        load(by_column, np.int64(high) * slices + z),
+                        load(by_column, signed(low) * slices + z),
+                        load(by_column, signed(high) * slices + z),
                         weight,
                     )
                     store(out, first + z, load(out, first + z) + to_first * value)

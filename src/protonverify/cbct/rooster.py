@@ -1,4 +1,4 @@
-"""MA-ROOSTER (Mory et al. 2016): 4D least squares, regularised in space and along the planning CT's motion."""
+"""MA-ROOSTER (Mory et al. 2016): 4D least squares, regularised in space and along a known motion."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ from protonverify.motion.field import Field
 
 @dataclass(frozen=True)
 class Schedule:
-    """RTK's own defaults are RTK_SCHEDULE; starting from a motion-compensated image needs far fewer iterations."""
+    """Starting from a motion-compensated image needs far fewer iterations than RTK_SCHEDULE."""
 
     warm_start: bool = True
     main_iterations: int = 2
@@ -42,7 +42,7 @@ def rooster(
 ) -> Array:
     """Attenuation [frame, *grid.shape] at evenly spaced phases, on an axial-first grid.
 
-    The fields warp each frame to the reference phase and back. Outside the mask `moving` all frames are equal.
+    The fields warp each frame to the reference phase and back. Outside `moving` all frames are equal.
     """
     frames = len(to_reference)
     blend = cyclic_neighbours(np.arange(frames) / frames, view_phases)

@@ -7,7 +7,7 @@ import numpy as np
 from numba import prange
 
 from protonverify.core.grid import Array, Grid
-from protonverify.core.simd import helper, kernel
+from protonverify.core.simd import helper, kernel, signed
 
 
 def denoise_space(volumes: Array, grid: Grid, gamma: float, iterations: int) -> None:
@@ -30,7 +30,7 @@ def _ascend(u: Array, dual: Array, per_mm: Array, step: float, gamma: float) -> 
     for k in prange(depth):
         along = np.zeros(width, np.float32)
         for j in range(height):
-            here, beside, above = u[k, j], u[k, min(j + 1, height - 1)], u[min(np.int64(k) + 1, depth - 1), j]
+            here, beside, above = u[k, j], u[k, min(j + 1, height - 1)], u[min(signed(k) + 1, depth - 1), j]
             for i in range(width - 1):
                 along[i] = here[i + 1] - here[i]
             _ascend_row(

@@ -21,7 +21,7 @@ def squared_norm(values: Array) -> float:
 
 
 def conjugate_gradient_steps(operator: LinearOperator, x: Array, residual: Array) -> Iterator[float]:
-    """Minimise |y - A x|^2, given residual = y - A x. Each step updates both in place and yields |residual|^2.
+    """Minimise |y - A x|^2, given residual = y - A x. Each step updates both, and yields |residual|^2.
 
     The step length comes from a line search on the residual, so that it never grows, even where
     `adjoint` is only close to the transpose.

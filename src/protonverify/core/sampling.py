@@ -1,14 +1,14 @@
 """Trilinear resampling, warping and Gaussian smoothing."""
 
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numba import prange
 from numpy.typing import ArrayLike
 
 from protonverify.core.grid import Array, Grid
-from protonverify.core.simd import inlined, kernel
+from protonverify.core.simd import inlined, kernel, signed
 from protonverify.core.volume import Volume
 
 AnyVolume = TypeVar("AnyVolume", bound=Volume)
@@ -22,7 +22,7 @@ def as_floats(values: Array) -> Array:
 def bracket(position: float, count: int) -> tuple[np.uint64, np.uint64, np.float32]:
     """The samples on both sides of a position, clamped to the ends, and the upper one's weight."""
     clamped = min(max(np.float32(position), np.float32(0)), np.float32(count - 1))
-    low = np.int32(clamped)
+    low: Any = np.int32(clamped)
     return np.uint64(low), np.uint64(min(low + 1, count - 1)), clamped - np.float32(low)
 
 
@@ -169,7 +169,7 @@ def _combine_rows(rows: Array, centre: int, taps: Array, out: Array) -> None:
     for i in range(len(out)):
         out[i] = 0
     for tap in range(len(taps)):
-        source = min(max(np.int64(centre) + tap - len(taps) // 2, 0), len(rows) - 1)
+        source = min(max(signed(centre) + tap - len(taps) // 2, 0), len(rows) - 1)
         for i in range(len(out)):
             out[i] += taps[tap] * rows[source, i]
 

@@ -41,6 +41,10 @@ class DoseKind:
     period: Literal["fraction", "course"] | None = None
     scale: Literal["gy", "relative"] | None = None
 
+    @property
+    def unit(self) -> str:
+        return "relative" if self.scale == "relative" else "Gy (RBE)" if self.weighting == "rbe" else "Gy"
+
     def require_like(self, other: DoseKind) -> None:
         for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True):
             if mine and theirs and mine != theirs:

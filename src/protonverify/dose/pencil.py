@@ -27,6 +27,7 @@ RUNGS_MM = np.array([0, 1.5, 3, 4.5, 7, 12, 22])
 FIELD_MARGIN_MM = 36.0
 RAY_MM = 2.0
 STEP_MM = 1.0
+MAX_CUT_PERCENT = 2
 AIR_STOPPING_POWER = 0.1  # below this, and open to the outside, no dose is reported
 
 
@@ -49,9 +50,9 @@ class PencilBeamOperator:
         mean_mev = model.at(nominal_mev, model.mean_mev)
         self._depth_dose = physics.depth_dose_mev_mm(mean_mev, model.at(nominal_mev, model.spread_mev))
 
-        # The paths that set the widths follow where spots are, not their weights, so the operator stays linear.
+        # The paths that set the widths follow where spots are, not their weights, to keep this linear.
         footprints = self._fluence(np.ones(len(beam.energy_mev), np.float32))
-        self._rows = np.array([np.flatnonzero(rows)[[0, -1]] for rows in footprints.any(axis=2)])
+        self._rows = np.array([np.flatnonzero(one.any(axis=1))[[0, -1]] for one in footprints])
         footprints /= footprints.sum(axis=(1, 2), keepdims=True)
         shares = _rung_shares(
             eye, physics.range_mm(mean_mev), np.tensordot(footprints, water_depth_mm, ([1, 2], [1, 2]))
@@ -168,6 +169,19 @@ def protons_in(beam: Beam, plan: Plan, model: BeamModel) -> Array:
     )
 
 
+def _require_whole_path(eye: BeamsEye, water_depth_mm: Array) -> None:
+    """A beam that meets tissue at the CT's very edge has crossed more of it, which the CT does not show."""
+    column, row = np.rint((eye.beam.position_mm - (eye.x_mm[0], eye.y_mm[0])) / eye.ray_mm).astype(int).T
+    along_spots_mm = water_depth_mm[:, row, column]
+    at_edge = 2 * along_spots_mm[(along_spots_mm > 0).argmax(axis=0), range(len(row))] / eye.step_mm
+    cut_percent = 100 * np.average(at_edge > 0.5, weights=eye.beam.meterset)
+    if cut_percent > MAX_CUT_PERCENT:
+        raise InputError(
+            f"{cut_percent:.0f}% of beam '{eye.beam.name}' enters where the CT cuts through the patient, so "
+            "its range is unknown. Use a CT that covers the beam's whole path."
+        )
+
+
 def pencil_beam_dose(
     plan: Plan, stopping_power: Volume, grid: Grid, model: BeamModel = GENERIC_BEAM_MODEL
 ) -> Dose:
@@ -181,6 +195,8 @@ def pencil_beam_dose(
             raise InputError(
                 f"Beam '{beam.name}' misses the patient. Check that the plan was made on this CT."
             )
+        if stopping_power.values.min() < AIR_STOPPING_POWER:  # a phantom with no air ends where its grid does
+            _require_whole_path(eye, water_depth_mm)
         operator = PencilBeamOperator(eye, water_depth_mm, model, slice(max(in_matter[0] - 5, 0), None))
         operator.eye.add_to(operator.forward(PROTON_RBE * protons_in(beam, plan, model)), dose)
     dose.values[~fill_axial_holes(resample(stopping_power, grid, None).values > AIR_STOPPING_POWER)] = 0

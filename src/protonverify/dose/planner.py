@@ -88,8 +88,8 @@ def _place_spots(eye: BeamsEye, water_depth_mm: Array, wanted: Array, model: Bea
     deepest_mm = water_depth_mm[wanted].max()
     if not reach_mm[0] < deepest_mm < reach_mm[-1]:
         raise InputError(
-            f"From gantry {eye.beam.gantry_deg:g} the target ends {deepest_mm:.0f} mm of water deep, but the beam "
-            f"model reaches from {reach_mm[0]:.0f} to {reach_mm[-1]:.0f} mm. Choose another angle."
+            f"From gantry {eye.beam.gantry_deg:g} the target ends {deepest_mm:.0f} mm of water deep, "
+            f"but the beam model reaches from {reach_mm[0]:.0f} to {reach_mm[-1]:.0f} mm. Try another angle."
         )
     ranges_mm = [deepest_mm]
     while ranges_mm[-1] > reach_mm[0]:
@@ -122,7 +122,7 @@ def _optimise(operator: PencilBeamOperator, beyond_margin_mm: Array) -> Array:
     importance = (inside + 0.004 * around).astype(np.float32)
     ones = np.ones(len(operator.eye.beam.energy_mev), np.float32)
     # Deep spots need far more protons than shallow ones; solving for ratios to a first guess evens that out.
-    guess = ones
+    guess: Array = ones
     for _ in range(8):
         guess = (
             guess

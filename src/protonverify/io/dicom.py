@@ -89,8 +89,8 @@ def stack_grid(dataset: Dataset, positions_mm: Array) -> Grid:
         raise InputError("Found a single slice, or several at one position; expected one 3D volume.")
     if np.abs(local[:, 2] - gaps.mean() * np.arange(len(local))).max() > SLICE_TOLERANCE_MM:
         raise InputError(
-            f"The slices are from {np.abs(gaps).min():g} to {np.abs(gaps).max():g} mm apart; expected even spacing. "
-            "Look for missing slices."
+            f"The slices are from {np.abs(gaps).min():g} to {np.abs(gaps).max():g} mm apart; "
+            "expected even spacing. Look for missing slices."
         )
     axes[2] *= np.sign(gaps.mean())
     between_rows_mm, between_columns_mm = map(float, dataset.PixelSpacing)

@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
-from protonverify.core.errors import InputError
+from protonverify.core.errors import InputError, require_readable_version
 from protonverify.core.grid import Array, Grid
 from protonverify.core.volume import Dose, DoseKind, Volume
 from protonverify.io.dicom import require_existing
 
 SUFFIXES = (".nrrd", ".nii", ".nii.gz", ".mha")
 _NOTES = "ITK_FileNotes"  # the one key that all three formats keep
-_DOSE_NOTE = "protonverify dose 1"
+_DOSE_NOTE = "protonverify dose "
+FORMAT_VERSION = 1
 _MEASURED_BOX = "protonverify_measured_box"
 
 
@@ -55,11 +56,11 @@ def read_image(path: Path) -> Volume:
         raise InputError(f"{path} holds {len(layers)} volumes; expected one.")
     values = layers[0].astype(np.float32, copy=False)
     note = header.get(_NOTES, "")
-    if not note.startswith("protonverify dose"):
+    if not note.startswith(_DOSE_NOTE):
         return Volume(values, grid)
-    if not note.startswith(f"{_DOSE_NOTE} "):
-        raise InputError(f"{path} was written by a later ProtonVerify. Upgrade to read it.")
-    dose = Dose(values, grid, kind=DoseKind(*json.loads(note.removeprefix(_DOSE_NOTE))))
+    version, kind = note.removeprefix(_DOSE_NOTE).split(" ", 1)
+    require_readable_version(path, int(version), FORMAT_VERSION)
+    dose = Dose(values, grid, kind=DoseKind(*json.loads(kind)))
     box = header.get(_MEASURED_BOX)
     return replace(dose, measured=Grid.create(*json.loads(box).values())) if box else dose
 
@@ -86,7 +87,7 @@ def write_layers(
 def write_image(path: Path, volume: Volume) -> None:
     header = {}
     if isinstance(volume, Dose):
-        header[_NOTES] = f"{_DOSE_NOTE} {json.dumps(astuple(volume.kind))}"
+        header[_NOTES] = f"{_DOSE_NOTE}{FORMAT_VERSION} {json.dumps(astuple(volume.kind))}"
         if volume.measured:
             if ".nii" in path.suffixes:
                 raise InputError("NIfTI cannot mark unmeasured voxels. Write this dose as .nrrd or .mha.")
@@ -97,5 +98,5 @@ def write_image(path: Path, volume: Volume) -> None:
         volume.values[None],
         volume.grid,
         header,
-        np.count_nonzero(volume.values) < volume.values.size / 2,
+        int(np.count_nonzero(volume.values)) < volume.values.size / 2,
     )

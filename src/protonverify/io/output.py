@@ -8,8 +8,6 @@ from pathlib import Path
 
 from protonverify.core.errors import InputError
 
-RESULT_FILE = "result.json"
-
 
 @contextmanager
 def _staged(path: Path) -> Iterator[Path]:

@@ -41,7 +41,13 @@ def _overlap(reference: Volume, evaluated: Volume, mask: Array) -> Array:
 @dataclass(frozen=True, eq=False)
 class DoseAgreement:
     gamma: Volume
+    criterion: GammaCriterion
     metrics: dict[str, float]
+
+    @property
+    def caption(self) -> str:
+        criterion = f"{self.criterion.dose_percent:g}%/{self.criterion.distance_mm:g} mm"
+        return f"Gamma {criterion}: {self.metrics['gamma_pass_percent']:.1f}% pass"
 
 
 def compare_doses(
@@ -74,7 +80,7 @@ def compare_doses(
         },
         "compared_percent": float(100 * np.count_nonzero(hot & known) / np.count_nonzero(hot)),
     }
-    return DoseAgreement(gamma, metrics)
+    return DoseAgreement(gamma, criterion, metrics)
 
 
 def compare_images(reference: Volume, evaluated: Volume, within: Volume | None = None) -> dict[str, float]:

@@ -82,6 +82,11 @@ class Breathing:
         )
         return self.fields[before] * (1 - weight) + self.fields[after] * weight
 
+    def fields_both_ways(self, count: int, grid: Grid) -> tuple[list[Field], list[Field]]:
+        """For evenly spaced phases: the fields that warp each to exhale, and their inverses."""
+        from_exhale = [self.field_at(n / count).on(grid.with_spacing(6)) for n in range(count)]
+        return [field.inverse() for field in from_exhale], from_exhale
+
     def anatomy(self, phase: float, amplitude: float, grid: Grid) -> Volume:
         """The CT at a moment. Lung keeps its mass as it stretches."""
         field = self.field_at(phase) * amplitude
@@ -104,7 +109,7 @@ class Breathing:
 def _inhale_and_hysteresis(
     exhale: Volume, diaphragm_mm: float, rng: np.random.Generator
 ) -> tuple[Field, Field]:
-    """The diaphragm draws the chest's contents down along a still wall, while the front of the chest lifts."""
+    """The diaphragm draws the chest's contents down along a still wall, while its front lifts."""
     voxel_mm = 5.0
     coarse = resample_averaging(exhale, exhale.grid.with_spacing(voxel_mm), None)
     grid, lungs = coarse.grid, lung_mask(coarse.values)

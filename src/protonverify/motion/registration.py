@@ -11,7 +11,7 @@ from numba import prange
 
 from protonverify.core.grid import Array, Grid
 from protonverify.core.sampling import blur, resample_averaging
-from protonverify.core.simd import kernel
+from protonverify.core.simd import kernel, signed
 from protonverify.core.volume import Volume
 from protonverify.motion.field import Field
 
@@ -59,7 +59,7 @@ def _normal_equations(fixed: Array, warped: Array, shift: Array) -> Array:
     equations = np.zeros((depth // 2, height // 2, width // 2, 3, 4), np.float32)
     for node_k in prange(depth // 2):
         gradient = np.empty(4, np.float32)
-        for k in range(max(2 * np.int64(node_k), 1), min(2 * np.int64(node_k) + 2, depth - 1)):
+        for k in range(max(2 * signed(node_k), 1), min(2 * signed(node_k) + 2, depth - 1)):
             for j in range(1, height - 1):
                 for i in range(1, width - 1):
                     gradient[0] = (
@@ -86,7 +86,7 @@ def _relax(equations: Array, shift: Array, stiffness: float, colour: int) -> Non
     _, depth, height, width = shift.shape
     coupling = np.float32(stiffness / 6)
     for plane in prange(depth):
-        k = np.int64(plane)
+        k = signed(plane)
         below, above = max(k - 1, 0), min(k + 1, depth - 1)
         for j in range(height):
             front, behind = max(j - 1, 0), min(j + 1, height - 1)

@@ -27,7 +27,7 @@ class Cascade(nn.Module):
         image = reversed_pressure / (3 * reversed_pressure.square().mean().sqrt())
         tissue = pascal_per_gray / TYPICAL_PASCAL_PER_GRAY
         depth = torch.linspace(-1, 1, len(image))[:, None, None].expand_as(image)
-        # Pressure has sharp edges where tissues meet. They are in the inputs, so smooth gains on these suffice.
+        # Pressure has sharp edges where tissues meet. They are in the inputs, so smooth gains suffice.
         on_tissue, on_image = _enlarged(self.pressure(_channels(image, tissue, depth)))
         pressure = on_tissue * pascal_per_gray + on_image * image * TYPICAL_PASCAL_PER_GRAY
         rough_dose = pressure / pascal_per_gray

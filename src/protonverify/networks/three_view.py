@@ -1,5 +1,7 @@
 """Synthetic CT from cone-beam CT: an axial, a coronal and a sagittal U-Net, whose outputs are averaged."""
 
+from typing import cast
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -48,6 +50,9 @@ class ThreeView(nn.Module):
         self.architecture = {"widths": widths, "convolutions": convolutions}
         self.views = nn.ModuleDict({view: SliceNetwork(widths, convolutions) for view in VIEWS})
 
+    def network(self, view: str) -> SliceNetwork:
+        return cast(SliceNetwork, self.views[view])
+
     @torch.inference_mode()
     def predict(self, cbct_hu: Array) -> Array:
         """For an upright volume with voxels of VOXEL_MM."""
@@ -59,7 +64,7 @@ class ThreeView(nn.Module):
             for first in range(0, cropped.shape[axis], SLICES_PER_BATCH):
                 indices = np.arange(first, min(first + SLICES_PER_BATCH, cropped.shape[axis]))
                 stacks = torch.from_numpy(slice_stacks(cropped, context, axis, indices))
-                np.moveaxis(total, axis, 0)[indices] += self.views[view](stacks).numpy()
+                np.moveaxis(total, axis, 0)[indices] += self.network(view)(stacks).numpy()
         synthetic_hu = np.full(cbct_hu.shape, AIR_HU, np.float32)
         synthetic_hu[window] = np.maximum(total / len(VIEWS), AIR_HU)
         return synthetic_hu
@@ -67,7 +72,7 @@ class ThreeView(nn.Module):
 
 def matter_window(hu: Array) -> tuple[slice, ...]:
     """All slices, and in them the rows and columns that hold more than air and streaks."""
-    matter = (blur(hu, 1.5) > MATTER_HU).any(axis=0)
+    matter = blur(hu, 1.5).max(axis=0) > MATTER_HU
     spans = (np.flatnonzero(matter.any(axis=axis)) if matter.any() else (0,) for axis in (1, 0))
     return slice(None), *(
         slice(max(span[0] - MARGIN_VOXELS, 0), span[-1] + MARGIN_VOXELS + 1) for span in spans

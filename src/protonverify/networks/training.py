@@ -1,7 +1,7 @@
 """One seeded, resumable training loop for every network."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +21,11 @@ class Preset:
     muon: bool  # for the convolution kernels; Adam takes the rest
     first_rate: float
     last_rate: float
-    # Batch norm over so small a batch sees other statistics than prediction will, so the last steps use those.
+    # Batch norm over so small a batch sees other statistics than prediction, so the last steps use those.
     frozen_norm_share: float
+
+    def slowed(self, share: float) -> "Preset":
+        return replace(self, first_rate=share * self.first_rate, last_rate=share * self.last_rate)
 
 
 PRESETS = {

@@ -1,5 +1,6 @@
 """Weights as half-precision safetensors, with a model card in the header."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,13 +9,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from protonverify.core.errors import InputError
+from protonverify.core.errors import InputError, require_readable_version
 from protonverify.networks.cascade import Cascade
 from protonverify.networks.three_view import ThreeView
 
 FORMAT_VERSION = 1
-SHIPPED_CASCADE = Path(__file__).parent / "weights" / "cascade.safetensors"
-SHIPPED_THREE_VIEW = SHIPPED_CASCADE.with_name("three_view.safetensors")
+SHIPPED = {Cascade: "cascade.safetensors", ThreeView: "three_view.safetensors"}
 
 Model = TypeVar("Model", Cascade, ThreeView)
 
@@ -34,20 +34,20 @@ def save_weights(path: Path, model: Cascade | ThreeView, card: dict[str, Any]) -
     save_file(tensors, path, {"card": json.dumps(card)})
 
 
-def load_weights(path: Path, kind: type[Model]) -> tuple[Model, dict[str, Any]]:
-    """The model, ready to predict, and its card."""
+def load_weights(path: Path | None, kind: type[Model]) -> tuple[Model, dict[str, Any]]:
+    """The model, ready to predict, and its card. With no path it is the one that the package ships."""
+    path = path or Path(__file__).with_name("shipped") / SHIPPED[kind]
     try:
         with safe_open(path, "pt") as file:
             card = json.loads((file.metadata() or {})["card"])
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     except (SafetensorError, OSError, KeyError, ValueError) as error:
         raise InputError(f"{path} is not a ProtonVerify weights file ({error}).") from error
-    if card["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a later ProtonVerify. Upgrade to read it.")
+    require_readable_version(path, card["format_version"], FORMAT_VERSION)
     if card["model"] != kind.__name__:
         raise InputError(f"{path} holds a {card['model']} model; expected a {kind.__name__}.")
     if not all(torch.isfinite(tensor).all() for tensor in tensors.values()):
         raise InputError(f"{path} holds NaN or infinite weights. Train the model again.")
     model = kind(**card["architecture"])
     model.load_state_dict(tensors)
-    return model.eval(), card
+    return model.eval(), {**card, "sha256": hashlib.sha256(path.read_bytes()).hexdigest()}

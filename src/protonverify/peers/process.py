@@ -4,6 +4,7 @@ k-wave-python pins old releases of NumPy and SciPy, and RTK can crash its host, 
 the product's environment or process.
 """
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from protonverify.core.errors import InputError
 from protonverify.core.grid import Array
 
 REQUIREMENTS = {"kwave": "k-wave-python==0.6.2", "rtk": "itk-rtk==2.7.*"}
+_MODULES = {"kwave": "kwave", "rtk": "itk"}
 
 
 def peer_folder(name: str) -> Path:
@@ -47,10 +49,14 @@ def install_peer(name: str) -> Path:
     return folder
 
 
+def require_peer(name: str) -> None:
+    if not (peer_folder(name).exists() or importlib.util.find_spec(_MODULES[name])):
+        raise InputError(f"{REQUIREMENTS[name]} is not installed. Run: protonverify install {name}")
+
+
 def run_peer(name: str, **inputs: Any) -> dict[str, Array]:
     """Hand arrays to `<name>_worker.py` and return the arrays that it saves."""
-    if not peer_folder(name).exists():
-        raise InputError(f"{REQUIREMENTS[name]} is not installed. Run: protonverify install {name}")
+    require_peer(name)
     environment = {**os.environ, "PYTHONPATH": str(peer_folder(name))}
     environment.pop("ITK_AUTOLOAD_PATH", None)
     with tempfile.TemporaryDirectory() as scratch:

@@ -11,7 +11,7 @@ FLUID_HU = 10.0
 
 
 def changed_thorax(ct: Volume, tumour: Volume | None, rng: np.random.Generator) -> Volume:
-    """Denser or thinner lungs, often an effusion, a smaller tumour, another weight and posture, and a set-up error."""
+    """Another lung density, weight and posture, a smaller tumour, a set-up error and often an effusion."""
     coarse = resample_averaging(ct, ct.grid.with_spacing(4), None)
     grid, lungs = coarse.grid, lung_mask(coarse.values)
     x, y, z = grid.coordinates_mm()

@@ -105,6 +105,4 @@ def _bones(canvas: Canvas, width: float) -> list[Solid]:
         [(136, 20, 0, 14), (122, 14, -40, 19), (112, 2, -130, 15)],
         [(2, 70, 8, 4), (7, 82, 50, 8), (16, 68, 95, 14), (18, 44, 128, 20)],  # coccyx and sacrum
     ]
-    return [
-        bone for knots in paired for bone in _mirrored(canvas, width, *(np.array(knots) + (0, 0, lift, 0)))
-    ]
+    return [bone for knots in paired for bone in _mirrored(canvas, width, *np.add(knots, (0, 0, lift, 0)))]

@@ -12,7 +12,7 @@ import numpy as np
 
 from protonverify.acoustics.probe import Pose, Probe, add_noise
 from protonverify.acoustics.solver import WaveOperator
-from protonverify.acoustics.time_reversal import MAX_ITERATIONS, TimeReversal
+from protonverify.acoustics.time_reversal import MAX_ITERATIONS, USUAL_ITERATIONS, TimeReversal
 from protonverify.acoustics.tissue import TISSUES, Medium
 from protonverify.core.grid import Array, Grid
 from protonverify.core.sampling import blur, smooth_noise
@@ -27,7 +27,7 @@ from protonverify.motion.field import Field
 from protonverify.phantoms.pelvis import PROSTATE, male_pelvis
 
 PROBE = Probe()
-USUAL_ITERATIONS = 4
+DROPPED_BEAM_SHARE = 0.08
 
 
 def make_case(index: int, seed: int, cache: Path, patients: list[tuple[Path, Path, str]]) -> dict[str, Array]:
@@ -111,3 +111,21 @@ def _reverse(case: dict[str, Array], rng: np.random.Generator) -> dict[str, Arra
     return {
         "reversed_pa": np.array([reversal.reverse(rf, iterations).pressure_pa for rf in noisy], np.float16)
     }
+
+
+def delivery(case: dict[str, Array], rng: np.random.Generator | None = None) -> tuple[Array, ...]:
+    """The cascade's inputs and targets for both beams as planned, or for a random mixture of them."""
+    outputs = np.ones(2, np.float32)
+    if rng:
+        outputs[:] = rng.uniform(0.6, 1.4, 2)
+        outputs[rng.integers(2)] *= rng.random() > DROPPED_BEAM_SHARE
+    reversed_pa, dose = (np.tensordot(outputs, case[name], 1) for name in ("reversed_pa", "dose_gy"))
+    dose /= dose.max()
+    volumes = np.array([reversed_pa, case["pascal_per_gray"], case["true_pascal_per_gray"] * dose, dose])
+    if rng:
+        # The array is symmetric both ways, though only the left-right mirror image is a likely patient.
+        volumes = np.flip(volumes, tuple(axis for axis, odds in ((3, 0.5), (2, 0.3)) if rng.random() < odds))
+        for axis in (1, 2, 3):
+            moved = np.arange(volumes.shape[axis]) + rng.integers(-3, 4)
+            volumes = volumes.take(moved, axis, mode="clip")
+    return tuple(volumes)

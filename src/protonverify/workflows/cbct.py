@@ -1,6 +1,7 @@
 """Simulating a cone-beam scan, and reconstructing one in 4D."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -15,18 +16,23 @@ from protonverify.core.progress import stage
 from protonverify.core.sampling import blur, resample, resample_averaging
 from protonverify.core.structures import body_mask, centroid_mm, lung_mask
 from protonverify.core.volume import AIR_HU, PhaseSeries, Volume
+from protonverify.io.scan import write_scan
+from protonverify.io.volumes import read_series, read_volume, write_series, write_volume
 from protonverify.motion.breathing import Breathing
 from protonverify.phantoms.changes import changed_thorax
 
 PLANNING_PHASES = 10
 PHASES = 6
 STILL_BELOW_MM = 0.3
+FIELD_FILE = "field.nrrd"
+ENGINE = {"cone_beam": "fast"}
 
 
 @dataclass(frozen=True)
 class SimulationSettings:
     seed: int = 0
     unchanged: bool = False  # the day's anatomy and usual depth of breath are those of planning
+    phases: int = PHASES  # of the truth
     views: int = 472
     pixel_mm: float = 1.2
     length_mm: float = 216.0  # of the irradiated part of the detector
@@ -35,6 +41,7 @@ class SimulationSettings:
     exposure: Exposure = field(default_factory=Exposure)
 
     def __post_init__(self) -> None:
+        require_between("The number of phases", self.phases, 2, 20)
         require_between("The number of views", self.views, 60, 2000)
         require_between("The pixel size in mm", self.pixel_mm, 0.6, 8)
 
@@ -44,6 +51,11 @@ class SimulatedDay:
     scan: Scan
     planning: PhaseSeries
     truth: PhaseSeries
+
+    def save(self, folder: Path) -> None:
+        write_scan(folder / "scan", self.scan)
+        write_series(folder / "planning", self.planning)
+        write_series(folder / "truth", self.truth)
 
 
 def simulate_day(ct: PhaseSeries, target: Volume | None, settings: SimulationSettings) -> SimulatedDay:
@@ -68,7 +80,7 @@ def simulate_day(ct: PhaseSeries, target: Volume | None, settings: SimulationSet
                 breathing = Breathing(
                     exhale, breathing.phases, tuple(one * deeper for one in breathing.fields)
                 )
-        truth = breathing.series(PHASES, ct.grid)
+        truth = breathing.series(settings.phases, ct.grid)
     geometry = Geometry.half_fan(isocentre_mm, settings.views, settings.pixel_mm, settings.length_mm)
     scan = simulate_scan(
         breathing.anatomy, ct.grid.with_spacing(settings.voxel_mm), geometry, settings.exposure, rng
@@ -98,12 +110,28 @@ class ReconstructionSettings:
 
 
 @dataclass(frozen=True, eq=False)
-class ConeBeamCT:
+class ScannedSeries:
     series: PhaseSeries
     field: Volume  # where the scan saw the patient
 
+    def save(self, folder: Path) -> None:
+        write_series(folder, self.series)
+        write_volume(folder / FIELD_FILE, self.field)
 
-def reconstruct_cbct(scan: Scan, planning: PhaseSeries, settings: ReconstructionSettings) -> ConeBeamCT:
+    @classmethod
+    def read(cls, path: Path) -> "ScannedSeries":
+        """Any CBCT. One from a scanner has no field file, and is padded outside a circle."""
+        series = read_series(path)
+        if (path / FIELD_FILE).is_file():
+            return cls(series, read_volume(path / FIELD_FILE))
+        grid = series.grid
+        x, y, _ = grid.shifted(-grid.centre_mm).coordinates_mm()
+        circle = np.broadcast_to(np.hypot(x, y) <= grid.extent_mm[:2].max() / 2, grid.shape)
+        padded = (series.volumes[0].values[~circle] <= AIR_HU).mean() > 0.98
+        return cls(series, Volume(circle | (not padded), grid))
+
+
+def reconstruct_cbct(scan: Scan, planning: PhaseSeries, settings: ReconstructionSettings) -> ScannedSeries:
     """The planning 4D-CT lends only its motion; none of its CT numbers enter the result."""
     patient = same_patient({"scan": scan.patient, "planning 4D-CT": planning.volumes[0].patient})
     if len(planning.volumes) < 2:
@@ -117,9 +145,8 @@ def reconstruct_cbct(scan: Scan, planning: PhaseSeries, settings: Reconstruction
     upright = scan.geometry.grid(settings.voxel_mm)
     grid = axial_first(upright)
     with stage("Inverting the motion"):
-        nodes = grid.with_spacing(6)
-        from_reference = [breathing.field_at(n / settings.phases).on(nodes) for n in range(settings.phases)]
-        to_reference = [one.inverse() for one in from_reference]
+        to_reference, from_reference = breathing.fields_both_ways(settings.phases, grid)
+        nodes = from_reference[0].grid
         farthest_mm = np.max([np.linalg.norm(one.shift_mm, axis=0) for one in from_reference], axis=0)
         moving = resample(Volume(blur(farthest_mm > STILL_BELOW_MM, 2), nodes), grid, None).values > 0.02
     frames = rooster(scan, view_phases, grid, to_reference, from_reference, settings.schedule, moving)
@@ -133,4 +160,4 @@ def reconstruct_cbct(scan: Scan, planning: PhaseSeries, settings: Reconstruction
         np.where(in_field, to_hu(frame.transpose(2, 0, 1)).clip(AIR_HU), AIR_HU)[slices] for frame in frames
     )
     series = PhaseSeries.evenly_spaced([Volume(np.ascontiguousarray(values), kept, patient) for values in hu])
-    return ConeBeamCT(series, Volume(in_field[slices], kept))
+    return ScannedSeries(series, Volume(in_field[slices], kept))

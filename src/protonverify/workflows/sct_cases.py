@@ -1,4 +1,4 @@
-"""Training cases for the three-view model: phases of a simulated 4D-CBCT, and the anatomy that was scanned."""
+"""Training cases for the three-view model: phases of a simulated 4D-CBCT, and the true anatomy."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from protonverify.core.volume import AIR_HU, PhaseSeries, Volume
 from protonverify.io.arrays import cached_arrays
 from protonverify.io.volumes import read_ct
 from protonverify.motion.field import Field
-from protonverify.networks.three_view import matter_window
+from protonverify.networks.three_view import context_of, matter_window, slice_stacks
 from protonverify.phantoms.thorax import thorax
 from protonverify.workflows.cbct import (
     ReconstructionSettings,
@@ -19,6 +19,8 @@ from protonverify.workflows.cbct import (
     reconstruct_cbct,
     simulate_day,
 )
+
+PATCH_VOXELS = ((112, 160), (80, 176), (80, 128))  # for axial, coronal and sagittal slices
 
 
 def make_case(index: int, seed: int, cache: Path, cts: list[Path]) -> dict[str, Array]:
@@ -60,3 +62,30 @@ def _scan(path: Path | None, rng: np.random.Generator) -> dict[str, Array]:
         "cbct_hu": np.rint(cbct_hu[window]).astype(np.int16),
         "true_hu": np.rint(true_hu[window]).astype(np.int16),
     }
+
+
+class SliceSource:
+    """Pairs of a CBCT slice stack and its true slice, cut from one case."""
+
+    def __init__(self, case: dict[str, Array]) -> None:
+        self.cbct_hu, self.true_hu = case["cbct_hu"], case["true_hu"]
+        # So wide a blur is the same in every phase.
+        self._contexts = context_of(self.cbct_hu[0]), context_of(self.true_hu[0])
+
+    def pair(self, axis: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        phase, index = rng.integers(len(self.cbct_hu)), rng.integers(self.cbct_hu.shape[axis + 1], size=1)
+        scanned, true = (
+            slice_stacks(hu[phase], context, axis, index)[0]
+            for hu, context in zip((self.cbct_hu, self.true_hu), self._contexts, strict=True)
+        )
+        # Other scanners have weaker or stronger artefacts, and another calibration.
+        strength = 1 if rng.random() < 0.5 else rng.uniform(0.3, 1.3)
+        scanned = AIR_HU + (true + strength * (scanned - true) - AIR_HU) * rng.uniform(0.96, 1.04)
+        both = np.concatenate([scanned, true[1:2]])
+        for along, wanted in enumerate(PATCH_VOXELS[axis], 1):
+            spare = both.shape[along] - wanted
+            # Half of the patches touch an edge, or the skin would be seen far less often than the middle.
+            first = round(spare * np.clip(rng.uniform(-0.5, 1.5), 0, 1))
+            both = both.take(first + np.arange(wanted), along, mode="clip")
+            both = np.flip(both, along) if rng.random() < 0.5 else both
+        return both[:-1], both[-1]

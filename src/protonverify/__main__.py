@@ -1,0 +1,5 @@
+import sys
+
+from protonverify.cli.main import main
+
+sys.exit(main())

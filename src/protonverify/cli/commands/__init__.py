@@ -1,0 +1,1 @@
+"""Each command reads its files, runs a workflow, writes what that gives, and returns what to print."""

@@ -1,0 +1,17 @@
+from argparse import Namespace
+from typing import Any
+
+from protonverify.cli.arguments import settings_from
+from protonverify.workflows import adapt
+from protonverify.workflows.demo import DEMOS, DemoSettings, run_demo
+
+
+def demo(arguments: Namespace) -> dict[str, Any]:
+    settings, outcome = settings_from(arguments, DemoSettings), {}
+    for name in [arguments.pipeline] if arguments.pipeline else DEMOS:
+        record = run_demo(name, arguments.out / name, settings, arguments.overwrite)
+        headline = adapt.headline(record) if name == "sct" else record["metrics"]["normalised_dose"]
+        outcome[name] = (record if arguments.json else headline) | {
+            "figure": str(arguments.out / name / "figure.png")
+        }
+    return outcome

@@ -1,0 +1,33 @@
+"""Runs one command, and turns its outcome into output and an exit status."""
+
+import importlib
+import json
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from protonverify.cli.arguments import build_parser
+from protonverify.cli.display import ProgressBars, as_text
+from protonverify.core.errors import InputError
+from protonverify.core.progress import listening
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(words)
+    # Being killed must unwind as Ctrl+C does, so that a half-written result is removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Each command loads only the libraries that it needs.
+    module, function = arguments.command.split(":")
+    try:
+        command = getattr(importlib.import_module(f"protonverify.cli.commands.{module}"), function)
+        with nullcontext() if arguments.quiet else listening(ProgressBars()):
+            outcome = command(arguments)
+    except (InputError, OSError) as error:
+        print(f"protonverify: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("protonverify: cancelled", file=sys.stderr)
+        return 130
+    print(json.dumps(outcome, indent=2) if arguments.json else as_text(outcome))
+    return 0

@@ -1,0 +1,91 @@
+"""The hot kernels timed beside their fastest peers, on the same inputs, one after the other."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from protonverify.acoustics.probe import Pose, Probe
+from protonverify.acoustics.solver import WaveOperator
+from protonverify.acoustics.tissue import Medium
+from protonverify.cbct.geometry import Geometry, axial_first, to_hu
+from protonverify.cbct.phase import phases_from_trace
+from protonverify.cbct.rooster import RTK_SCHEDULE, rooster
+from protonverify.cbct.simulator import Exposure, simulate_scan
+from protonverify.core.progress import stage
+from protonverify.core.sampling import resample, resample_mask
+from protonverify.core.structures import body_mask, centroid_mm
+from protonverify.core.volume import Volume
+from protonverify.motion.breathing import Breathing
+from protonverify.peers.kwave import kwave_seconds
+from protonverify.peers.rtk import rtk_rooster
+from protonverify.phantoms.pelvis import PROSTATE, male_pelvis
+from protonverify.phantoms.thorax import thorax
+from protonverify.workflows.cbct import PHASES
+
+REPEATS = 3
+KWAVE_TIMED_STEPS = 40
+
+Outcome = TypeVar("Outcome")
+
+
+def _timed(run: Callable[[], Outcome]) -> tuple[Outcome, float]:
+    """The median time, after one run that compiles or loads the kernels."""
+    outcome, seconds = run(), []
+    for _ in range(REPEATS):
+        start = time.perf_counter()
+        run()
+        seconds.append(time.perf_counter() - start)
+    return outcome, float(np.median(seconds))
+
+
+def _ratio(seconds: float, peer_seconds: float) -> dict[str, float]:
+    return {"seconds": seconds, "peer_seconds": peer_seconds, "times_faster": peer_seconds / seconds}
+
+
+def benchmark_waves(full: bool) -> dict[str, Any]:
+    """A forward run at the paper's size, set-up included. Only `full` times all k-Wave steps."""
+    phantom, probe = male_pelvis(0), Probe()
+    prostate = phantom.structures.find(PROSTATE)
+    medium = Medium.from_ct(phantom.ct, probe.box(Pose.transperineal(centroid_mm(prostate))))
+    source_pa = medium.wave_source_pa(resample(prostate, medium.grid, 0).values)
+    with stage("Timing the wave solver"):
+        _, seconds = _timed(lambda: WaveOperator(medium, probe).forward(source_pa))
+    steps = probe.samples if full else KWAVE_TIMED_STEPS
+    with stage("Timing k-wave-python"):
+        peer_seconds = kwave_seconds(source_pa, medium, probe, steps)
+    peer = f"k-wave-python, NumPy solver, {steps} of {probe.samples} steps timed"
+    return {"peer": peer, "voxels": probe.box_shape, **_ratio(seconds, peer_seconds)}
+
+
+def benchmark_rooster(full: bool) -> dict[str, Any]:
+    """One main iteration of RTK's schedule, from zero, on 472 views. Voxels are 2 mm if `full`, else 4 mm."""
+    voxel_mm, rng = 2.0 if full else 4.0, np.random.default_rng(0)
+    ct = thorax(0).ct
+    breathing = Breathing.invented(ct, 12, rng)
+    geometry = Geometry.half_fan((0, 0, 0), pixel_mm=0.6 * voxel_mm)
+    scan = simulate_scan(breathing.anatomy, ct.grid.with_spacing(0.7 * voxel_mm), geometry, Exposure(), rng)
+    grid = axial_first(geometry.grid(voxel_mm))
+    problem = (
+        scan,
+        phases_from_trace(scan.times_s, scan.breathing),
+        grid,
+        *breathing.fields_both_ways(PHASES, grid),
+        replace(RTK_SCHEDULE, main_iterations=1),
+    )
+    with stage("Timing MA-ROOSTER"):
+        frames, seconds = _timed(lambda: rooster(*problem))
+    with stage("Timing RTK"):
+        peer_frames, peer_seconds = rtk_rooster(*problem)
+    body = resample_mask(Volume(body_mask(ct.values), ct.grid), grid) & geometry.field(grid)
+    return {
+        "peer": "RTK, FourDROOSTERConeBeamReconstructionFilter",
+        "voxels": frames.shape,
+        **_ratio(seconds, peer_seconds),
+        "mean_difference_in_body_hu": float(np.abs(to_hu(frames) - to_hu(peer_frames))[:, body].mean()),
+    }
+
+
+BENCHMARKS = {"waves": ("kwave", benchmark_waves), "rooster": ("rtk", benchmark_rooster)}

@@ -1,0 +1,108 @@
+"""Both pipelines on phantoms, from nothing to a figure."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from protonverify.core.grid import vector
+from protonverify.core.plan import Plan
+from protonverify.core.progress import stage
+from protonverify.core.structures import centroid_mm
+from protonverify.core.volume import PhaseSeries
+from protonverify.io.results import Result, new_result
+from protonverify.io.rf import write_rf
+from protonverify.io.rtplan import write_plan
+from protonverify.io.volumes import write_segmentation, write_volume
+from protonverify.metrics.agreement import compare_doses
+from protonverify.metrics.gamma import GammaCriterion
+from protonverify.phantoms.canvas import Phantom
+from protonverify.phantoms.pelvis import PROSTATE, male_pelvis
+from protonverify.phantoms.thorax import TUMOUR, thorax
+from protonverify.reports.figures import dose_panels, save_figure
+from protonverify.workflows import acoustic, cbct, dose
+from protonverify.workflows.adapt import AdaptSettings, adapt
+
+
+@dataclass(frozen=True)
+class DemoSettings:
+    quick: bool = False  # a shorter, coarser cone-beam scan with fewer phases
+    seed: int = 0
+
+
+def _planned_phantom(
+    result: Result, make: Callable[[int], Phantom], seed: int, settings: dose.PlanSettings
+) -> tuple[Phantom, Plan]:
+    with stage("Making the phantom"):
+        phantom = make(seed)
+    plan = dose.make_plan(phantom.ct, phantom.structures, settings)
+    write_volume(result.folder / "ct.nrrd", phantom.ct)
+    write_segmentation(result.folder / "structures.seg.nrrd", phantom.structures, phantom.ct.grid)
+    write_plan(result.folder / "plan.dcm", plan)
+    return phantom, plan
+
+
+def _acoustic_demo(result: Result, settings: DemoSettings) -> None:
+    phantom, plan = _planned_phantom(
+        result, male_pelvis, settings.seed, dose.PlanSettings(PROSTATE, (90, 270))
+    )
+    true_dose = dose.calculate_dose(phantom.ct, plan, dose.DoseSettings())
+    aim_mm = vector(centroid_mm(phantom.structures.find(PROSTATE)))
+    recording = acoustic.simulate_rf(
+        phantom.ct, true_dose, acoustic.RecordingSettings(aim_mm, seed=settings.seed)
+    )
+    measured = acoustic.reconstruct_dose(phantom.ct, recording, acoustic.ReconstructionSettings())
+    with stage("Saving"):
+        write_volume(result.folder / "true_dose.nrrd", true_dose)
+        write_rf(result.folder / "rf.h5", recording)
+        measured.save(result, phantom.ct.grid)
+        in_gray = compare_doses(true_dose, measured.dose, GammaCriterion())
+        shape, reversed_shape = (
+            compare_doses(true_dose, one, GammaCriterion(), normalise=True)
+            for one in (measured.dose, measured.time_reversal_dose)
+        )
+        result.record["engine"] |= dose.ENGINE
+        result.record["metrics"] |= {
+            "dose": in_gray.metrics,
+            "normalised_dose": shape.metrics,
+            "normalised_time_reversal_dose": reversed_shape.metrics,
+        }
+        doses = {
+            "True dose": true_dose,
+            "Time reversal alone": measured.time_reversal_dose,
+            f"Reconstructed: RMSE {shape.metrics['rmse']:.3f}": measured.dose,
+        }
+        save_figure(
+            result.folder / "figure.png",
+            "Proton-acoustic dose in a pelvis phantom, from simulated RF",
+            [dose_panels(doses, in_gray.gamma, in_gray.caption, phantom.ct)],
+            aim_mm,
+            region_mm=measured.dose.grid.corners_mm,
+        )
+
+
+def _sct_demo(result: Result, settings: DemoSettings) -> None:
+    phantom, plan = _planned_phantom(
+        result, thorax, settings.seed, dose.PlanSettings(TUMOUR, (190, 230, 270))
+    )
+    simulation, adaptation = cbct.SimulationSettings(settings.seed), AdaptSettings()
+    if settings.quick:
+        simulation = replace(simulation, views=236, pixel_mm=2.4, length_mm=140, voxel_mm=1.7, phases=4)
+        adaptation = AdaptSettings(cbct.ReconstructionSettings(phases=4), dose.DoseSettings(voxel_mm=3))
+    day = cbct.simulate_day(
+        PhaseSeries.evenly_spaced([phantom.ct]), phantom.structures.find(TUMOUR), simulation
+    )
+    adapted = adapt(day.scan, day.planning, plan, phantom.structures, adaptation, day.truth)
+    with stage("Saving"):
+        day.save(result.folder)
+        replace(adapted, reference_name="true CT").save(result)
+
+
+DEMOS = {"acoustic": _acoustic_demo, "sct": _sct_demo}
+
+
+def run_demo(name: str, folder: Path, settings: DemoSettings, overwrite: bool = False) -> dict[str, Any]:
+    """Fill the folder, and return its result.json."""
+    with new_result(folder, overwrite, f"demo {name}", settings, {}) as result:
+        DEMOS[name](result, settings)
+    return result.record

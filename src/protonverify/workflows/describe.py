@@ -1,0 +1,85 @@
+"""What a file or folder holds, with no patient's name."""
+
+from pathlib import Path
+from typing import Any
+
+from protonverify.acoustics.probe import Recording
+from protonverify.core.plan import Plan
+from protonverify.core.structures import Structures, centroid_mm
+from protonverify.core.volume import Dose, Volume
+from protonverify.io import dicom
+from protonverify.io.images import is_image, read_layers
+from protonverify.io.rf import read_rf
+from protonverify.io.rtplan import read_plan
+from protonverify.io.scan import SCAN_FILE, read_scan
+from protonverify.io.volumes import read_series, read_structures, read_volume
+
+
+def describe(path: Path) -> dict[str, Any]:
+    dicom.require_existing(path)
+    if (path / SCAN_FILE).is_file():
+        scan = read_scan(path)
+        geometry = {name: value for name, value in vars(scan.geometry).items() if name != "gantry_deg"}
+        return {"kind": "scan", "views": len(scan.times_s), **geometry}
+    if path.suffix.lower() in (".h5", ".hdf5"):
+        return describe_recording(read_rf(path))
+    dataset = None if path.is_dir() or is_image(path) else dicom.try_read(path)
+    modality = dataset and dataset.get("Modality")
+    if modality == "RTPLAN":
+        return describe_plan(read_plan(path))
+    if modality == "RTSTRUCT" or path.name.lower().endswith(".seg.nrrd"):
+        return _describe_structures(read_structures(path))
+    if path.is_dir() or (is_image(path) and len(read_layers(path)[0]) > 1):
+        series = read_series(path)
+        several = {"kind": "series", "phases": series.names} if len(series.volumes) > 1 else {}
+        return describe_volume(series.average()) | several
+    return describe_volume(read_volume(path))
+
+
+def describe_volume(volume: Volume) -> dict[str, Any]:
+    grid = volume.grid
+    return {
+        "kind": "dose" if isinstance(volume, Dose) else "image",
+        "size": grid.size.tolist(),
+        "spacing_mm": grid.spacing_mm,
+        "origin_mm": grid.origin_mm,
+        "direction": grid.direction,
+        "minimum": float(volume.values.min()),
+        "maximum": float(volume.values.max()),
+        **(vars(volume.kind) if isinstance(volume, Dose) else {}),
+    }
+
+
+def describe_recording(recording: Recording) -> dict[str, Any]:
+    stated = {"probe": vars(recording.probe), "pose": vars(recording.pose)}
+    return {"kind": "rf", **stated, "sensitivity_per_pa": recording.sensitivity_per_pa}
+
+
+def describe_plan(plan: Plan) -> dict[str, Any]:
+    beams = [
+        {
+            "name": beam.name,
+            "gantry_deg": beam.gantry_deg,
+            "couch_deg": beam.couch_deg,
+            "isocentre_mm": beam.isocentre_mm,
+            "layers": len(set(beam.energy_mev)),
+            "energies_mev": [float(beam.energy_mev.min()), float(beam.energy_mev.max())],
+            "spots": len(beam.meterset),
+            "meterset": float(beam.meterset.sum()),
+        }
+        for beam in plan.beams
+    ]
+    stated = {"machine": plan.machine, "fractions": plan.fractions, "meterset_unit": plan.meterset_unit}
+    return {"kind": "plan", **stated, "beams": beams}
+
+
+def _describe_structures(structures: Structures) -> dict[str, Any]:
+    listed = [
+        {
+            "name": name,
+            "volume_cc": float(mask.values.sum() * mask.grid.voxel_cc),
+            "centre_mm": centroid_mm(mask).tolist() if mask.values.any() else None,
+        }
+        for name, mask in structures.masks.items()
+    ]
+    return {"kind": "structures", "structures": listed}
