@@ -23,11 +23,11 @@ def main(words: Sequence[str] | None = None) -> int:
         command = getattr(importlib.import_module(f"protonverify.cli.commands.{module}"), function)
         with nullcontext() if arguments.quiet else listening(ProgressBars()):
             outcome = command(arguments)
+        print(json.dumps(outcome, indent=2) if arguments.json else as_text(outcome), flush=True)
     except (InputError, OSError) as error:
         print(f"protonverify: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("protonverify: cancelled", file=sys.stderr)
         return 130
-    print(json.dumps(outcome, indent=2) if arguments.json else as_text(outcome))
     return 0

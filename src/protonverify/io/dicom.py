@@ -31,7 +31,7 @@ def try_read(path: Path) -> Dataset | None:
     try:
         # Some planning systems leave out the preamble and the file meta information.
         dataset = pydicom.dcmread(path, force=True, defer_size="64 KB")
-        if "SOPClassUID" not in dataset:
+        if "SOPClassUID" not in dataset and "Modality" not in dataset:
             return None
     except (*_DAMAGE, ValueError):
         return None

@@ -12,11 +12,12 @@ from protonverify.core.volume import Dose, DoseKind
 from protonverify.io import dicom
 
 _WEIGHTINGS: dict[str, Literal["physical", "rbe"]] = {"PHYSICAL": "physical", "EFFECTIVE": "rbe"}
+_SCALES: dict[str, Literal["gy", "relative"]] = {"GY": "gy", "RELATIVE": "relative"}
 
 
 def read_rtdose(path: Path) -> Dose:
     with dicom.opened(path, "RTDOSE") as dataset:
-        if "PixelData" not in dataset:
+        if not dataset.get("PixelData"):
             raise InputError(f"{path} holds no dose grid. Export the dose with its voxels.")
         # The offsets count from the first frame, or are absolute; their differences mean the same in both.
         offsets_mm = np.atleast_1d(np.array(dataset.GridFrameOffsetVector, float))
@@ -24,10 +25,11 @@ def read_rtdose(path: Path) -> Dose:
         grid = dicom.stack_grid(
             dataset, origin_mm + np.outer(offsets_mm - offsets_mm[0], dicom.plane_axes(dataset)[2])
         )
+        summation = dataset.get("DoseSummationType")
         kind = DoseKind(
-            _WEIGHTINGS.get(dataset.DoseType),
-            "fraction" if dataset.DoseSummationType.endswith("_SESSION") else "course",
-            "gy" if dataset.DoseUnits == "GY" else "relative",
+            _WEIGHTINGS.get(dataset.get("DoseType")),
+            ("fraction" if summation.endswith("_SESSION") else "course") if summation else None,
+            _SCALES.get(dataset.get("DoseUnits")),
         )
         values = dataset.pixel_array.astype(np.float32) * np.float32(dataset.DoseGridScaling)
         return Dose(values, grid, dicom.patient_of(dataset), kind)

@@ -1,6 +1,6 @@
 """Muon (Jordan et al. 2024): momentum whose singular values are evened out before each step.
 
-Torch's own version takes no convolution kernels, and computes in bfloat16, which most CPUs emulate slowly.
+Torch's own version takes no convolution kernels, and computes in bfloat16 even where that is slow.
 """
 
 from collections.abc import Iterable
@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from protonverify.networks.unet import HAS_BFLOAT16
 
 MOMENTUM = 0.95
 WEIGHT_DECAY = 0.05
@@ -17,7 +19,7 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
     """Five Newton-Schulz steps, which bring all singular values near one."""
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonalised(matrix.T).T
-    matrix = matrix / (matrix.norm() + 1e-20)
+    matrix = (matrix / (matrix.norm() + 1e-20)).to(torch.bfloat16 if HAS_BFLOAT16 else torch.float32)
     for _ in range(5):
         gram = matrix @ matrix.T
         matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.775 * gram) @ matrix

@@ -6,6 +6,7 @@ It works at half resolution behind a strided stem, which makes it several times 
 import itertools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _LAYERS: dict[int, tuple[Any, Any, Any]] = {
@@ -13,6 +14,7 @@ _LAYERS: dict[int, tuple[Any, Any, Any]] = {
     3: (nn.Conv3d, nn.ConvTranspose3d, nn.BatchNorm3d),
 }
 DROPOUT = 0.1
+HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()  # where it is emulated, it is slower than single
 
 
 class _Residual(nn.Sequential):
@@ -58,6 +60,12 @@ class UNet(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, features: Tensor) -> Tensor:
+        # Prediction stays in single precision, so that every machine gives the same result.
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.training and HAS_BFLOAT16):
+            features = self._features(features)
+        return self.head(features.float())
+
+    def _features(self, features: Tensor) -> Tensor:
         skips = []
         for level in self.down:
             features = level(features)
@@ -65,4 +73,4 @@ class UNet(nn.Module):
         features = self.dropout(skips.pop())
         for enlarge, level, skip in reversed(list(zip(self.enlarge, self.up, skips, strict=True))):
             features = level(skip + enlarge(features)[tuple(map(slice, skip.shape))])
-        return self.head(features)
+        return features
