@@ -16,10 +16,13 @@ from protonverify.io import dicom
 def _series_in(folder: Path) -> list[list[Dataset]]:
     series = defaultdict(list)
     for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-        dataset = dicom.try_read(path)
-        if dataset is None and path.suffix.lower() == ".dcm" and not path.name.startswith("."):
+        dataset = dicom.try_read(path) or Dataset()
+        modality = dataset.get("Modality") or ""
+        named_dicom = path.suffix.lower() == ".dcm" and not path.name.startswith(".")
+        # Skipping a damaged slice at either end would shorten the CT unnoticed.
+        if (modality == "CT" and "PixelData" not in dataset) or (named_dicom and len(modality) < 2):
             raise InputError(f"{path} is incomplete or damaged. Export it again.")
-        if dataset and dataset.get("Modality") == "CT" and "LOCALIZER" not in dataset.get("ImageType", ()):
+        if modality == "CT" and "LOCALIZER" not in dataset.get("ImageType", ()):
             series[dataset.get("SeriesInstanceUID")].append(dataset)
     if not series:
         raise InputError(f"{folder} holds no DICOM CT slices.")

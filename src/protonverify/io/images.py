@@ -1,6 +1,9 @@
 """NRRD, NIfTI and MetaImage files, through SimpleITK."""
 
+import gzip
 import json
+import os
+import zlib
 from dataclasses import asdict, astuple, replace
 from pathlib import Path
 
@@ -36,7 +39,9 @@ def read_layers(path: Path) -> tuple[Array, Grid, dict[str, str]]:
         axes = np.reshape(reader.GetDirection(), (dimensions, dimensions))[:3, :3].T
         grid = Grid.create(reader.GetSize()[2::-1], reader.GetSpacing()[:3], reader.GetOrigin()[:3], axes)
         values = sitk.GetArrayFromImage(reader.Execute())
-    except RuntimeError as error:
+        if reader.HasMetaDataKey("vox_offset"):
+            _require_whole_nifti(path, reader, values.size)
+    except (RuntimeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise InputError(f"{path} cannot be read as an image: {str(error).splitlines()[-1]}") from error
     if reader.GetNumberOfComponents() > 1:
         values = np.moveaxis(values, -1, 0)
@@ -47,6 +52,14 @@ def read_layers(path: Path) -> tuple[Array, Grid, dict[str, str]]:
         grid,
         {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()},
     )
+
+
+def _require_whole_nifti(path: Path, reader: sitk.ImageFileReader, count: int) -> None:
+    """ITK fills what a truncated NIfTI file lacks with zeros, which a CT would take for water."""
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        data_bytes = file.seek(0, os.SEEK_END) - float(reader.GetMetaData("vox_offset"))
+    if 8 * data_bytes < count * int(reader.GetMetaData("bitpix")):
+        raise EOFError("the file ends before its last voxel.")
 
 
 def read_image(path: Path) -> Volume:

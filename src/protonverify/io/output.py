@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,12 +10,14 @@ from protonverify.core.errors import InputError
 
 
 @contextmanager
-def _staged(path: Path) -> Iterator[Path]:
+def _staged(path: Path, require_free: Callable[[], None]) -> Iterator[Path]:
+    require_free()
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=path.parent))
     try:
         yield scratch / path.name
+        require_free()  # something may have been saved there meanwhile
         if path.is_dir():
             path.rename(scratch / f"{path.name}.replaced")
         (scratch / path.name).replace(path)
@@ -31,10 +33,13 @@ def _refuse_existing(path: Path, overwrite: bool) -> None:
 @contextmanager
 def new_file(path: Path, overwrite: bool) -> Iterator[Path]:
     """A path to write to, which moves into place when the block succeeds."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; expected the name of a file to write.")
-    _refuse_existing(path, overwrite)
-    with _staged(path) as staged:
+
+    def require_free() -> None:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder; expected the name of a file to write.")
+        _refuse_existing(path, overwrite)
+
+    with _staged(path, require_free) as staged:
         yield staged
 
 
@@ -44,17 +49,20 @@ def new_folder(path: Path, overwrite: bool, replaceable: frozenset[str] = frozen
 
     An existing folder may hold only the `replaceable` files, so that no other file is ever deleted.
     """
-    if path.is_file():
-        raise InputError(f"{path} is a file; expected the name of a folder to write.")
-    if path.resolve() == Path.cwd():
-        raise InputError("The result needs a folder of its own, not the current folder. Name a new one.")
-    if foreign := sorted(set(files_in(path)) - replaceable):
-        raise InputError(
-            f"{path} holds {foreign[0]}, which is not part of an earlier result. Choose another folder."
-        )
-    if files_in(path):
-        _refuse_existing(path, overwrite)
-    with _staged(path) as staged:
+
+    def require_free() -> None:
+        if path.is_file():
+            raise InputError(f"{path} is a file; expected the name of a folder to write.")
+        if path.resolve() == Path.cwd():
+            raise InputError("The result needs a folder of its own, not the current folder. Name a new one.")
+        if foreign := sorted(set(files_in(path)) - replaceable):
+            raise InputError(
+                f"{path} holds {foreign[0]}, which is not part of an earlier result. Choose another folder."
+            )
+        if files_in(path):
+            _refuse_existing(path, overwrite)
+
+    with _staged(path, require_free) as staged:
         staged.mkdir()
         yield staged
 

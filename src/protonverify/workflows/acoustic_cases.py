@@ -17,7 +17,7 @@ from protonverify.acoustics.tissue import TISSUES, Medium
 from protonverify.core.grid import Array, Grid
 from protonverify.core.sampling import blur, smooth_noise
 from protonverify.core.structures import centroid_mm
-from protonverify.core.volume import Volume
+from protonverify.core.volume import AIR_HU, Volume
 from protonverify.dose.machine import GENERIC_CALIBRATION
 from protonverify.dose.pencil import pencil_beam_dose
 from protonverify.dose.planner import plan_beams
@@ -28,6 +28,7 @@ from protonverify.phantoms.pelvis import PROSTATE, male_pelvis
 
 PROBE = Probe()
 DROPPED_BEAM_SHARE = 0.08
+ROOM_MM = 50.0
 
 
 def make_case(index: int, seed: int, cache: Path, patients: list[tuple[Path, Path, str]]) -> dict[str, Array]:
@@ -48,6 +49,10 @@ def _anatomy(patient: tuple[Path, Path, str] | None, rng: np.random.Generator) -
         phantom = male_pelvis(int(rng.integers(2**20, 2**31)))  # small seeds are left for demos and tests
         return phantom.ct, phantom.structures.find(PROSTATE)
     ct, target = read_ct(patient[0]), read_structures(patient[1]).find(patient[2])
+    # Air around a closely cropped CT, so that no deformation pushes the patient over its edge.
+    room = round(ROOM_MM / ct.grid.spacing_mm[0])
+    hu = np.pad(ct.values, ((0, 0), (room, room), (room, room)), constant_values=AIR_HU)
+    ct = Volume(hu, Grid.centred(hu.shape, ct.grid.spacing_mm, ct.grid.centre_mm))
     field = Field.random(ct.grid, 2.0, 25, rng) + Field.random(ct.grid, 6.0, 70, rng)
     offsets_mm = np.broadcast_arrays(*field.grid.shifted(-centroid_mm(target)).coordinates_mm())
     field += Field(np.einsum("ab,b...->a...", rng.normal(0, 0.05, (3, 3)), np.array(offsets_mm)), field.grid)

@@ -1,0 +1,150 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from protonverify.cbct.fdk import fdk
+from protonverify.cbct.geometry import Geometry, Scan, axial_first
+from protonverify.cbct.phase import phases_from_trace
+from protonverify.cbct.projector import Projector
+from protonverify.cbct.rooster import Schedule, rooster
+from protonverify.cbct.simulator import Exposure, detect
+from protonverify.cbct.total_variation import denoise_space, replace_by_time_correction
+from protonverify.core.grid import Grid
+from protonverify.core.sampling import blur
+from protonverify.core.volume import cyclic_neighbours
+from protonverify.motion.breathing import depth_at_phase, irregular_breathing
+from protonverify.motion.field import Field
+from support import ball, filled, gaussian_dose, refused, relative_error
+
+ISOCENTRE_MM = (5.0, -8.0, 20.0)
+HALF_FAN = Geometry(np.arange(120) * 3.0, ISOCENTRE_MM, 1000, 1500, (75, 70), (3, 2), (-60, -69))
+FULL_FAN = replace(HALF_FAN, pixels=(109, 70), first_pixel_mm=(-162, -69))
+GRID = axial_first(HALF_FAN.grid(3))
+
+
+def miss_mm(geometry, points_mm):
+    """[view, v, u]: how far each ray passes from a point, which may differ from view to view."""
+    angle = np.radians(geometry.gantry_deg)[:, None, None, None]
+    to_source = np.concatenate([np.sin(angle), -np.cos(angle), 0 * angle], axis=-1)
+    along_u = np.concatenate([np.cos(angle), np.sin(angle), 0 * angle], axis=-1)
+    ray = geometry.u_mm[:, None] * along_u + geometry.v_mm[:, None, None] * (0, 0, 1)
+    ray = ray - geometry.source_detector_mm * to_source
+    offset = np.reshape(points_mm, (-1, 1, 1, 3)) - ISOCENTRE_MM - geometry.source_isocentre_mm * to_source
+    return np.linalg.norm(np.cross(offset, ray), axis=-1) / np.linalg.norm(ray, axis=-1)
+
+
+def ball_integrals(geometry, radius_mm, centres_mm):
+    return 0.04 * np.sqrt(
+        np.clip(radius_mm**2 - miss_mm(geometry, centres_mm) ** 2, 0, None), dtype=np.float32
+    )
+
+
+def test_a_gaussian_projects_to_its_analytic_line_integrals():
+    centre_mm = (40, 20, 28)
+    found = Projector(HALF_FAN, GRID).forward(gaussian_dose(GRID, centre_mm, 10, 1).values)
+    expected = 10 * np.sqrt(2 * np.pi) * np.exp(-(miss_mm(HALF_FAN, centre_mm) ** 2) / 200)
+    assert relative_error(found, expected) < 0.015
+
+
+def test_back_projection_of_blended_frames_is_the_transpose():
+    rng = np.random.default_rng(0)
+    blend = cyclic_neighbours(np.arange(3) / 3, rng.random(120))
+    projector = Projector(HALF_FAN, GRID, 3, blend, np.sqrt(HALF_FAN.redundancy_weights()))
+    volumes, others = (
+        np.array([blur(one, 3) for one in rng.standard_normal((3, *GRID.shape))])
+        * ball(GRID, 45, ISOCENTRE_MM)
+        for _ in range(2)
+    )
+    views = projector.forward(volumes + others)
+    assert np.sum(projector.adjoint(views) * volumes) == pytest.approx(
+        np.sum(projector.forward(volumes) * views), rel=0.015
+    )
+
+
+@pytest.mark.parametrize("geometry", [HALF_FAN, FULL_FAN])
+def test_fdk_gives_a_ball_its_attenuation(geometry):
+    centre_mm = (35, 10, 20)
+    image = fdk(ball_integrals(geometry, 40, centre_mm), geometry, GRID)[0]
+    assert image[ball(GRID, 32, centre_mm)] == pytest.approx(0.02, rel=0.02)
+    assert abs(image[geometry.field(GRID) & ~ball(GRID, 48, centre_mm)].mean()) < 1e-4
+
+
+def test_geometries_that_cannot_be_reconstructed_are_refused():
+    with refused("full circle"):
+        HALF_FAN.of_views(np.arange(70)).angular_widths_rad()
+    with refused("central ray"):
+        replace(HALF_FAN, first_pixel_mm=(10, -69)).redundancy_weights()
+    with refused("no scanner has"):
+        replace(HALF_FAN, source_isocentre_mm=1.0, source_detector_mm=1.5)
+
+
+def test_spatial_total_variation_equals_its_numpy_twin():
+    grid, gamma = Grid.centred((7, 9, 20), (1, 2, 1.5)), 0.1
+    noisy, spacing_mm = np.random.default_rng(0).random(grid.shape, np.float32), grid.spacing_mm[::-1]
+    expected, dual = noisy, np.zeros((3, *grid.shape))
+    for _ in range(6):
+        for axis, mm in enumerate(spacing_mm):
+            dual[axis] += 0.9 / 8 * np.diff(expected, axis=axis, append=expected.take([-1], axis)) / mm
+        dual *= gamma / np.maximum(np.linalg.norm(dual, axis=0), gamma)
+        expected = noisy + sum(
+            np.diff(dual[axis], axis=axis, prepend=0) / mm for axis, mm in enumerate(spacing_mm)
+        )
+    found = noisy[None].copy()
+    denoise_space(found, grid, gamma, 6)
+    assert found[0] == pytest.approx(expected, abs=1e-5)
+
+
+def test_temporal_total_variation_lowers_a_plateau_by_two_gammas_over_its_length():
+    frames = np.array([1, 0, 0, 0, 0, 1], np.float32).reshape(6, 1, 1, 1)
+    replace_by_time_correction(frames, 0.1, 200)
+    assert frames.ravel() == pytest.approx([-0.1, 0.05, 0.05, 0.05, 0.05, -0.1], abs=1e-5)
+
+
+def test_phases_are_recovered_from_an_irregular_noisy_trace():
+    rng, times_s = np.random.default_rng(0), np.linspace(0, 70, 472)
+    phase, amplitude = irregular_breathing(times_s, rng)
+    found = phases_from_trace(times_s, amplitude * depth_at_phase(phase) + rng.normal(0, 0.01, 472))
+    assert np.abs((found - phase + 0.5) % 1 - 0.5).mean() < 0.015
+    with refused("breaths"):
+        phases_from_trace(times_s, times_s)
+
+
+def test_the_panel_hardens_scatters_and_counts():
+    total = np.full((4, *HALF_FAN.shape), 4, np.float32)
+
+    def measured(bone, photons_per_mm2=1e12, scatter=0):
+        return detect(
+            total, bone * total, HALF_FAN, Exposure(70, photons_per_mm2, scatter), np.random.default_rng(0)
+        )
+
+    clean = measured(0).mean()
+    assert 3.8 < clean < 4.1
+    assert measured(0, scatter=0.09).mean() == pytest.approx(clean - np.log(1 + 0.09 * 4), abs=1e-3)
+    assert measured(0, 1e4).std() == pytest.approx((1e4 * 6 * np.exp(-clean)) ** -0.5, rel=0.05)
+    assert measured(1).mean() < 4 * (2.34 * 0.14 + 1.49 * 0.24 + 1.1 * 0.3 + 0.78 * 0.24 + 0.65 * 0.08) - 0.5
+
+
+@pytest.mark.parametrize(
+    ("schedule", "share_of_motion_known"),
+    [(Schedule(), 1), (Schedule(), 0.7), (Schedule(warm_start=False, main_iterations=10), 1)],
+)
+def test_rooster_follows_a_moving_ball_that_fdk_blurs(schedule, share_of_motion_known):
+    def centre_mm(phase):
+        return np.array([30, 0, 14]) + np.multiply.outer(np.cos(np.pi * phase) ** 2, [6, 0, 12])
+
+    phases, frame_phases = np.arange(120) * 0.137 % 1, np.arange(6) / 6
+    scan = Scan(ball_integrals(HALF_FAN, 18, centre_mm(phases)), HALF_FAN, np.arange(120.0), phases)
+    nodes = GRID.with_spacing(30)
+    to_exhale = [
+        Field(np.multiply.outer(centre_mm(one) - centre_mm(0.5), np.ones(nodes.shape, np.float32)), nodes)
+        * share_of_motion_known
+        for one in frame_phases
+    ]
+    frames = rooster(scan, phases, GRID, to_exhale, [one * -1 for one in to_exhale], schedule)
+    blurred = fdk(scan.line_integrals, HALF_FAN, GRID)[0]
+    for n in (0, 3):
+        radius_mm = filled(GRID.shifted(-centre_mm(n / 6)), lambda x, y, z: np.sqrt(x**2 + y**2 + z**2))
+        truth = 0.02 * np.clip((18 - radius_mm) / 3 + 0.5, 0, 1)
+        assert GRID.points_mm(frames[n] > 0.01).mean(axis=0) == pytest.approx(centre_mm(n / 6), abs=1.5)
+        assert relative_error(frames[n], truth) < 0.5 * relative_error(blurred, truth)

@@ -1,0 +1,116 @@
+import itertools
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from protonverify.networks import weights
+from protonverify.networks.cascade import Cascade
+from protonverify.networks.three_view import VIEWS, ThreeView
+from protonverify.networks.training import PRESETS, train
+from protonverify.networks.unet import UNet
+from protonverify.networks.weights import load_weights, save_weights
+from support import refused, water_cube
+
+
+def learn_to_add(checkpoint, preset="fast", killed_at=None):
+    """A U-Net learns the local mean of the sum of its two inputs."""
+    torch.manual_seed(0)
+    model, calls = UNet(2, 2, 1, [16, 16], [1, 1]), itertools.count()
+
+    def loss(rng):
+        inputs = torch.from_numpy(rng.standard_normal((4, 2, 12, 12), np.float32))
+        return functional.mse_loss(model(inputs), functional.avg_pool2d(inputs.sum(1, keepdim=True), 2))
+
+    def batch_loss(rng):
+        if next(calls) == killed_at:
+            raise KeyboardInterrupt
+        return loss(rng)
+
+    best = train(
+        model, batch_loss, lambda: float(loss(np.random.default_rng(1))), PRESETS[preset], 220, 0, checkpoint
+    )
+    return model, best, next(calls)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_training_learns(tmp_path, preset):
+    assert learn_to_add(tmp_path / "checkpoint", preset)[1] < 0.05  # from 0.5
+
+
+def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path):
+    whole, _, _ = learn_to_add(tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        learn_to_add(tmp_path / "broken", killed_at=130)
+    resumed, _, steps = learn_to_add(tmp_path / "broken")
+    assert steps == 120
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def untrained(kind):
+    torch.manual_seed(0)
+    model = kind((4, 8), (1, 1))
+    for name, parameter in model.named_parameters():
+        if "head" in name:
+            torch.nn.init.uniform_(parameter, 0, 0.1)
+    return model
+
+
+def test_the_cascade_ignores_the_rfs_scale_and_commutes_with_mirroring():
+    image, tissue = np.random.default_rng(0).uniform(100, 900, (2, 12, 10, 8))
+    model = untrained(Cascade)
+    _, dose = model.predict(image, tissue)
+    assert dose.any()
+    assert model.predict(1e3 * image[..., ::-1], tissue[..., ::-1])[1][..., ::-1] == pytest.approx(
+        dose, abs=1e-5
+    )
+
+
+def test_the_dose_loss_trains_both_networks_of_the_cascade():
+    image, tissue, dose = np.random.default_rng(0).uniform(100, 900, (3, 12, 10, 8))
+    model = untrained(Cascade).eval()
+    pressure = model(torch.tensor(image).float(), torch.tensor(tissue).float())[0].detach().numpy()
+    model.loss(image, tissue, pressure, dose).backward()
+    assert model.pressure.head.weight.grad.abs().sum() > 1
+    assert model.dose.head.weight.grad.abs().sum() > 1
+
+
+def test_the_three_views_are_averaged_on_a_volume_of_odd_size():
+    model, hu = ThreeView((4, 8), (1, 1)), water_cube(30).values[1:, 2:]
+    for view, offset_hu in zip(VIEWS, (30, 60, 120), strict=True):
+        model.network(view).unet.head.bias.data[4:] = offset_hu / 125
+    assert model.predict(hu)[hu == 0] == pytest.approx(70, abs=0.01)
+
+
+def test_saved_weights_predict_the_same(tmp_path):
+    model, hu = untrained(ThreeView), water_cube(20).values
+    save_weights(tmp_path / "w", model, {"note": "test"})
+    loaded, card = load_weights(tmp_path / "w", ThreeView)
+    assert card["note"] == "test"
+    assert loaded.predict(hu) == pytest.approx(model.predict(hu), abs=0.5)
+
+
+def test_unusable_weights_are_refused(tmp_path):
+    path, model = tmp_path / "w", untrained(Cascade)
+    path.write_bytes(pickle.dumps(model.state_dict()))
+    with refused("not a ProtonVerify weights file"):
+        load_weights(path, Cascade)
+    save_weights(path, model, {})
+    with refused("expected a ThreeView"):
+        load_weights(path, ThreeView)
+    save_weights(path, model, {"format_version": 2})
+    with refused("later ProtonVerify"):
+        load_weights(path, Cascade)
+    model.dose.head.weight.data[0] = np.nan
+    save_weights(path, model, {})
+    with refused("NaN"):
+        load_weights(path, Cascade)
+
+
+def test_the_shipped_weights_fit_their_budget():
+    sizes = [path.stat().st_size for path in Path(weights.__file__).with_name("shipped").iterdir()]
+    assert len(sizes) == 2
+    assert sum(sizes) < 25e6

@@ -1,0 +1,64 @@
+"""A simulated scan of a real thorax, which no shipped network has seen."""
+
+import numpy as np
+import pytest
+
+from protonverify.io.volumes import read_ct, read_series, read_volume
+from support import command, real_data
+
+PHASES = ["phase_00", "phase_17", "phase_33", "phase_50", "phase_67", "phase_83"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, structures = tmp_path_factory.mktemp("thorax"), real_data("thorax/test/4dlung-113.rtstruct.dcm")
+    patient = ("--ct", real_data("thorax/test/4dlung-113.nii.gz"), "--structures", structures)
+    command("plan", *patient, "--target", "Tumor_c40", "--gantry", "90,130,170", "--out", folder / "plan.dcm")
+    command("cbct", "simulate", *patient, "--target", "Tumor_c40", "--out", folder / "day")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def metrics(folder):
+    return command(
+        *("adapt", "--scan", folder / "day/scan", "--planning", folder / "day/planning"),
+        *("--plan", folder / "plan.dcm", "--structures", real_data("thorax/test/4dlung-113.rtstruct.dcm")),
+        *("--reference", folder / "day/truth", "--out", folder / "result"),
+    )["metrics"]
+
+
+@pytest.mark.parametrize("name", [*PHASES, "average"])
+def test_the_synthetic_ct_has_half_the_error_of_the_cbct(metrics, name, record_property):
+    cbct_hu, sct_hu = (metrics[name][part]["mae_hu"] for part in ("cbct", "sct"))
+    gamma_percent = metrics[name]["dose"]["gamma_pass_percent"]
+    record_property("cbct_hu, sct_hu, gamma_percent", (cbct_hu, sct_hu, gamma_percent))
+    assert sct_hu <= cbct_hu / 2
+    assert gamma_percent > 90
+
+
+@pytest.mark.usefixtures("metrics")
+def test_each_phase_is_nearest_to_its_own_truth(folder):
+    field = ("--within", folder / "result/sct/field.nrrd")
+    for name, other in (("phase_00", "phase_50"), ("phase_50", "phase_00")):
+        own_hu, other_hu = (
+            command(
+                "compare",
+                "image",
+                folder / f"day/truth/{one}.nrrd",
+                folder / f"result/sct/{name}.nrrd",
+                *field,
+            )
+            for one in (name, other)
+        )
+        assert own_hu["mae_hu"] < 0.8 * other_hu["mae_hu"]
+
+
+@pytest.mark.usefixtures("metrics")
+def test_what_the_scan_did_not_see_comes_from_planning(folder):
+    unseen = read_volume(folder / "result/sct/field.nrrd").values == 0
+    synthetic, planning = (
+        read_ct(folder / part / "phase_50.nrrd") for part in ("result/sct", "day/planning")
+    )
+    assert 0.05 < unseen.mean() < 0.7
+    assert np.array_equal(synthetic.values[unseen], planning.values[unseen])
+    assert read_series(folder / "result/sct").names == PHASES
