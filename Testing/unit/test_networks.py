@@ -50,6 +50,12 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path):
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
+def test_a_diverged_run_is_not_passed_off_as_trained(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    with refused("diverged"):
+        train(model, lambda _: model.weight.sum(), lambda: np.nan, PRESETS["paper"], 10, 0, tmp_path / "state")
+
+
 def untrained(kind):
     torch.manual_seed(0)
     model = kind((4, 8), (1, 1))

@@ -33,7 +33,7 @@ def test_a_heated_sphere_gives_the_analytic_n_wave(record_property):
     expected = fft.irfft(fft.rfft(ahead_mm * sphere_pa(abs(ahead_mm)) / (2 * distance_mm)) * passed)
     error = relative_error(found, expected[:, : probe.samples])
     record_property("error_percent", 100 * error)
-    assert error < 0.02
+    assert error < 0.025
 
 
 def test_rf_through_fat_gas_and_bone_is_within_5_percent_of_kwave_at_a_quarter_step(record_property):

@@ -12,7 +12,7 @@ from support import command, gaussian_dose, water_cube
 
 
 def test_a_cascade_is_trained_with_the_papers_preset(tmp_path, monkeypatch):
-    grid = Grid.centred((32, 32, 32), 2)
+    grid = Grid.centred((48, 48, 48), 2)
     doses = np.array([gaussian_dose(grid, (x_mm, 0, 0)).values for x_mm in (-5, 5)])
     tissue = np.full(grid.shape, 312, np.float32)
     case = {

@@ -38,19 +38,24 @@ def gamma_index(
         raise InputError("The reference dose is zero everywhere that the two doses can be compared.")
     scored = considered & (reference.values >= criterion.threshold_percent / 100 * peak)
 
-    reach = int(MAX_GAMMA * criterion.steps_per_distance)
-    offsets = (
-        np.indices((2 * reach + 1,) * 3).reshape(3, -1).T / criterion.steps_per_distance
-        - reach / criterion.steps_per_distance
-    )
-    costs = (offsets**2).sum(axis=1)
-    order = np.argsort(costs, kind="stable")
-    steps = offsets[order] * criterion.distance_mm / evaluated.grid.spacing_mm
+    offsets = _shells(criterion.steps_per_distance)
+    steps = offsets * criterion.distance_mm / evaluated.grid.spacing_mm
     centres = evaluated.grid.to_index(reference.grid.points_mm(scored))
     gamma = np.full(reference.grid.shape, np.nan, np.float32)
-    arrays = (evaluated.values, centres, reference.values[scored], steps, costs[order])
+    arrays = (evaluated.values, centres, reference.values[scored], steps, (offsets**2).sum(axis=1))
     gamma[scored] = _search(*map(as_floats, arrays), 100 / (criterion.dose_percent * peak))
     return Volume(gamma, reference.grid)
+
+
+def _shells(steps_per_distance: int) -> Array:
+    """Offsets in units of the distance criterion, nearest first: a cubic lattice drawn onto spheres.
+
+    Spheres a step apart are the usual search. The plain lattice would pass up to three voxels more in 100.
+    """
+    reach = int(MAX_GAMMA * steps_per_distance)
+    lattice = np.indices((2 * reach + 1,) * 3).reshape(3, -1).T - reach
+    radius = np.linalg.norm(lattice, axis=1, keepdims=True)
+    return (lattice * np.rint(radius) / np.maximum(radius, 1) / steps_per_distance)[np.argsort(radius.ravel())]
 
 
 def pass_percent(gamma: Volume) -> float:

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from protonverify.core.errors import InputError
 from protonverify.core.progress import track
 from protonverify.networks.muon import Muon
 
@@ -72,6 +73,8 @@ def train(
             model.eval()
             with torch.no_grad():
                 loss = validation_loss()
+            if not np.isfinite(loss):
+                raise InputError(f"Training diverged by step {step + 1}. Try another --seed or --preset.")
             if loss < best_loss:
                 best_loss, best = loss, {name: value.clone() for name, value in model.state_dict().items()}
             _save(checkpoint, model, optimisers, step + 1, best_loss, best)
@@ -94,6 +97,7 @@ def _save(
     }
     for n, optimiser in enumerate(optimisers):
         sections |= {f"{n}:{index}": state for index, state in optimiser.state_dict()["state"].items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     save_file(
         {
