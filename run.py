@@ -15,6 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
+REQUIREMENTS = ("pyproject.toml", "constraints.txt", "src/protonverify/requirements.txt")
 LINTERS = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"])
 
 
@@ -25,7 +26,7 @@ def run(program: str, *words: str, folder: Path | None = ROOT) -> None:
 
 def install(extras: str = "") -> None:
     """Once for each state of the requirements, so that later runs need no network."""
-    requirements = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
+    requirements = b"".join((ROOT / name).read_bytes() for name in REQUIREMENTS)
     stamp = ENVIRONMENT / f"installed{extras}-{hashlib.sha256(requirements).hexdigest()[:12]}"
     if stamp.exists():
         return

@@ -53,7 +53,9 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path):
 def test_a_diverged_run_is_not_passed_off_as_trained(tmp_path):
     model = torch.nn.Linear(1, 1)
     with refused("diverged"):
-        train(model, lambda _: model.weight.sum(), lambda: np.nan, PRESETS["paper"], 10, 0, tmp_path / "state")
+        train(
+            model, lambda _: model.weight.sum(), lambda: np.nan, PRESETS["paper"], 10, 0, tmp_path / "state"
+        )
 
 
 def untrained(kind):

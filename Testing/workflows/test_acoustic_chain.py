@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from protonverify.acoustics.probe import Pose
 from protonverify.core.structures import centroid_mm
 from protonverify.io.rf import read_rf
 from protonverify.io.volumes import read_ct, read_dose, read_structures
@@ -64,7 +65,9 @@ def test_a_shifted_weaker_delivery_is_seen_as_such(patient, aim_mm, folder, reco
     ct, planned, shift_mm = read_ct(patient / "ct"), read_dose(folder / "dose.dcm"), np.array([4, -5, 4])
     delivered = planned.shifted(shift_mm).with_values(0.8 * planned.values)
     shifted = reconstruct_dose(
-        ct, simulate_rf(ct, delivered, RecordingSettings(aim_mm)), ReconstructionSettings()
+        ct,
+        simulate_rf(ct, delivered, RecordingSettings(Pose.transperineal(aim_mm))),
+        ReconstructionSettings(),
     )
     before, after = read_dose(folder / "result" / "dose.nrrd"), shifted.dose
     hot_before, hot_after = before.values > 0.7 * 2, after.values > 0.7 * 1.6

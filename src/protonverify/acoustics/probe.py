@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from protonverify.core.errors import InputError
+from protonverify.core.errors import InputError, require_between
 from protonverify.core.grid import Array, Grid, Vector, vector
 from protonverify.core.patient import Patient
 
@@ -58,9 +58,15 @@ class Pose:
     normal: Vector  # into the patient
     row_direction: Vector = (1.0, 0.0, 0.0)
 
+    def __post_init__(self) -> None:
+        axes = np.array([self.normal, self.row_direction])
+        if not np.allclose(axes @ axes.T, np.eye(2), atol=1e-3):
+            raise InputError("The probe's normal and row direction must be unit vectors at right angles.")
+
     @classmethod
     def transperineal(cls, aim_mm: ArrayLike, tilt_deg: float = 30.0, distance_mm: float = 70.0) -> Pose:
         """Below and behind the aim, looking up and forward so as to pass behind the pubic arch."""
+        require_between("The probe's tilt in degrees", tilt_deg, 0, 60)
         tilt = np.radians(tilt_deg)
         normal = np.array([0, -np.sin(tilt), np.cos(tilt)])
         return cls(vector(np.asarray(aim_mm) - distance_mm * normal), vector(normal))

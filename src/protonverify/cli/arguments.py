@@ -13,7 +13,7 @@ Settings = TypeVar("Settings")
 CT = "a DICOM folder, or one .nrrd, .nii(.gz) or .mha file"
 DOSE = "RTDOSE, .nrrd, .nii(.gz) or .mha"
 SERIES = "a DICOM 4D-CT, a .seq.nrrd, a 4D NIfTI or a folder of phase_NN files"
-STRUCTURES = "RTSTRUCT, .seg.nrrd or a mask image"
+STRUCTURES = "RTSTRUCT, .seg.nrrd, a mask image or a folder of them"
 
 
 def settings_from(arguments: argparse.Namespace, kind: type[Settings], **more: Any) -> Settings:
@@ -39,13 +39,16 @@ def seed(text: str) -> int:
 
 
 class _Command:
+    """`out` names what --out takes; in brackets if it is optional."""
+
     def __init__(self, group: Any, name: str, command: str, summary: str, out: str = "") -> None:
         parser = group.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         parser.set_defaults(command=command)
         self.option = parser.add_argument
         shared = parser.add_argument_group("output").add_argument
+        self.one_of = lambda: parser.add_mutually_exclusive_group(required=True).add_argument
         if out:
-            shared("--out", type=Path, required=True, metavar=out, help="where to write")
+            shared("--out", type=Path, required=out[0] != "[", metavar=out.strip("[]"), help="where to write")
         if out or name in ("demo", "convert"):
             shared("--overwrite", action="store_true", help="replace an earlier result")
         shared("--json", action="store_true", help="print the outcome as JSON")
@@ -71,12 +74,19 @@ class _Command:
         self.option("--per-fraction", action="store_true", help="one fraction instead of the whole course")
         self.option("--physical", action="store_true", help="absorbed instead of RBE-weighted dose")
 
+    def alignment(self) -> None:
+        self.file("--alignment", "an ITK transform that lays planning on the day; the plan stays put", False)
+
     def cone_beam(self) -> None:
-        self.file("--scan", "the folder of a scan")
         self.file("--planning", SERIES)
+        self.file(
+            "--motion", "a folder of phase_NN transforms (default: register the planning phases)", False
+        )
+        self.alignment()
+        self.option("--engine", choices=("fast", "rtk"), default="fast", help="of MA-ROOSTER (default fast)")
         self.option("--phases", type=int, help="(default 6)")
         self.option("--voxel-mm", type=float, help="of the reconstruction (default 2)")
-        self.option("--iterations", type=int, help="main iterations of MA-ROOSTER (default 2)")
+        self.option("--iterations", type=int, help="main iterations of MA-ROOSTER (default 2; RTK 10)")
 
     def training(self, cases: int, steps: int) -> None:
         self.option("--cache", type=Path, required=True, help="keeps cases and checkpoints, for resuming")
@@ -103,6 +113,9 @@ def build_parser() -> argparse.ArgumentParser:
     demo.option("--quick", action="store_true", help="a shorter, coarser cone-beam scan")
     demo.option("--out", type=Path, default=Path("demo-results"), metavar="DIR", help="(default %(default)s)")
     demo.seed()
+    phantom = _Command(commands, "phantom", "demo:phantom", "a phantom's CT, structures and plan", "DIR")
+    phantom.option("site", choices=("pelvis", "thorax"))
+    phantom.seed()
     _add_files(commands)
     _add_dose(commands)
     _add_acoustic(group("acoustic", "simulate RF, or reconstruct dose from it"))
@@ -150,17 +163,20 @@ def _add_acoustic(commands: Any) -> None:
     simulate = _Command(commands, "simulate", "acoustic:simulate", "the RF that a dose raises", "rf.h5")
     simulate.file("--ct", CT)
     simulate.file("--dose", DOSE)
-    simulate.option(
+    placement = simulate.one_of()
+    placement(
         "--aim",
         dest="aim_mm",
         type=_numbers(3),
-        required=True,
         metavar="L,P,S",
         help="the point that the probe looks at, in mm; write --aim=-1,2,3",
     )
-    simulate.option("--tilt-deg", type=float, help="(default 30)")
+    placement(
+        "--pose", type=_numbers(9), help="the probe's centre in mm, normal and row direction, each L,P,S"
+    )
+    simulate.option("--tilt-deg", type=float, default=30, help="with --aim (default %(default)s)")
     simulate.option("--snr-db", type=float, help="(default 10)")
-    simulate.option("--engine", choices=("fast",), help="(default fast)")
+    simulate.option("--engine", choices=("fast", "kwave"), help="(default fast)")
     simulate.seed()
 
     reconstruct = _Command(commands, "reconstruct", "acoustic:reconstruct", "the dose that raised RF", "DIR")
@@ -185,26 +201,31 @@ def _add_cone_beam(cbct: Any, commands: Any) -> None:
     simulate.seed()
 
     reconstruct = _Command(cbct, "reconstruct", "cbct:reconstruct", "4D-CBCT by MA-ROOSTER", "DIR")
+    reconstruct.file("--scan", "the folder of a scan")
     reconstruct.cone_beam()
-    reconstruct.option("--engine", choices=("fast",), help="(default fast)")
 
     sct = _Command(commands, "sct", "sct:sct", "turn a CBCT into a synthetic CT", "DIR")
     sct.file("--cbct", f"one CBCT, or {SERIES}")
     sct.file("--planning", "a CT or series that supplies what lies outside the scanned field", False)
+    sct.alignment()
     sct.weights()
 
     adapt = _Command(commands, "adapt", "sct:adapt", "recalculate a plan on the day's synthetic CTs", "DIR")
+    adapt.file("--scan", "the folder of a scan", False)
+    adapt.file("--cbct", "start from this CBCT or series instead", False)
+    adapt.file("--sct", "start from this synthetic CT or series instead", False)
     adapt.cone_beam()
     adapt.file("--plan", "an RT Ion Plan")
-    adapt.file("--structures", STRUCTURES)
+    adapt.file("--structures", STRUCTURES, False)
     adapt.file("--reference", "the day's true series to compare with (default: planning)", False)
+    adapt.option("--dose-voxel-mm", type=float, help="(default 2)")
     adapt.gamma()
     adapt.dose_kind()
     adapt.weights()
 
 
 def _add_compare(commands: Any) -> None:
-    dose = _Command(commands, "dose", "compare:dose", "gamma, errors, isodose Dice and DVH points")
+    dose = _Command(commands, "dose", "compare:dose", "gamma, errors, isodose Dice and DVH points", "[DIR]")
     dose.file("reference", DOSE)
     dose.file("evaluated", DOSE)
     dose.gamma()

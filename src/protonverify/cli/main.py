@@ -4,8 +4,10 @@ import importlib
 import json
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any
 
 from protonverify.cli.arguments import build_parser
 from protonverify.cli.display import ProgressBars, as_text
@@ -13,16 +15,19 @@ from protonverify.core.errors import InputError
 from protonverify.core.progress import listening
 
 
+def execute(arguments: Namespace) -> dict[str, Any]:
+    # Each command loads only the libraries that it needs.
+    module, function = arguments.command.split(":")
+    return getattr(importlib.import_module(f"protonverify.cli.commands.{module}"), function)(arguments)
+
+
 def main(words: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(words)
     # Being killed must unwind as Ctrl+C does, so that a half-written result is removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # Each command loads only the libraries that it needs.
-    module, function = arguments.command.split(":")
     try:
-        command = getattr(importlib.import_module(f"protonverify.cli.commands.{module}"), function)
         with nullcontext() if arguments.quiet else listening(ProgressBars()):
-            outcome = command(arguments)
+            outcome = execute(arguments)
         print(json.dumps(outcome, indent=2) if arguments.json else as_text(outcome), flush=True)
     except (InputError, OSError) as error:
         print(f"protonverify: error: {error}", file=sys.stderr)

@@ -1,6 +1,8 @@
 """Outlined regions, and those that follow from CT numbers alone."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
+from itertools import count
 
 import numpy as np
 from scipy import ndimage
@@ -37,6 +39,11 @@ class Structures:
         return self.masks[matches[0]]
 
 
+def unused_name(name: str, taken: Container[str]) -> str:
+    """The name, numbered if another structure has it."""
+    return next(one for n in count(1) if (one := f"{name} ({n})" if n > 1 else name) not in taken)
+
+
 def centroid_mm(mask: Volume) -> Array:
     return mask.grid.points_mm(mask.values >= 0.5).mean(axis=0)
 
@@ -45,8 +52,8 @@ def fill_axial_holes(solid: Array) -> Array:
     """Add whatever the mask encloses within its slice, such as lungs and bowel gas."""
     in_plane = np.zeros((3, 3, 3), bool)
     in_plane[1] = ndimage.generate_binary_structure(2, 1)
-    gaps, count = ndimage.label(~solid, in_plane)
-    enclosed = np.ones(count + 1, bool)
+    gaps, last = ndimage.label(~solid, in_plane)
+    enclosed = np.ones(last + 1, bool)
     for border in (gaps[:, 0], gaps[:, -1], gaps[:, :, 0], gaps[:, :, -1]):
         enclosed[border] = False
     return solid | enclosed[gaps]

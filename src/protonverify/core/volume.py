@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
@@ -66,6 +67,10 @@ class Dose(Volume):
         return replace(self, values=self.values / PROTON_RBE, kind=replace(self.kind, weighting="physical"))
 
 
+def phase_name(phase: float) -> str:
+    return f"phase_{round(100 * phase):02d}"
+
+
 @dataclass(frozen=True, eq=False)
 class PhaseSeries:
     """Volumes on one grid through a breathing cycle. Phase 0 is full inhale, and 0.5 is exhale."""
@@ -93,13 +98,16 @@ class PhaseSeries:
 
     @property
     def names(self) -> list[str]:
-        return [f"phase_{round(100 * phase):02d}" for phase in self.phases]
+        return list(map(phase_name, self.phases))
 
     def nearest_index(self, phase: float) -> int:
         return int(np.argmin(np.abs((np.array(self.phases) - phase + 0.5) % 1 - 0.5)))
 
     def nearest(self, phase: float) -> Volume:
         return self.volumes[self.nearest_index(phase)]
+
+    def mapped(self, change: Callable[[Volume], Volume]) -> PhaseSeries:
+        return replace(self, volumes=tuple(map(change, self.volumes)))
 
     def average(self) -> Volume:
         total = sum((volume.values for volume in self.volumes), np.zeros(self.grid.shape, np.float32))

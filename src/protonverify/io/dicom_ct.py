@@ -1,6 +1,5 @@
 """Folders of DICOM CT slices."""
 
-import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from pydicom.pixels import pixel_array
 from protonverify.core.errors import InputError
 from protonverify.core.volume import PhaseSeries, Volume
 from protonverify.io import dicom
+from protonverify.io.phases import stated_phase
 
 
 def _series_in(folder: Path) -> list[list[Dataset]]:
@@ -57,14 +57,13 @@ def _phase_of(dataset: Dataset) -> float:
     if (percent := dataset.get("NominalPercentageOfRespiratoryPhase")) is not None:
         return float(percent) / 100
     description = str(dataset.get("SeriesDescription", ""))
-    # "20% In" and "20% Ex" are amplitudes, and "0% - 90%" is the range of an average.
-    stated = re.findall(r"(\d+(?:[.,]\d+)?)\s*%\s*(in\b|ex\b)?", description, re.IGNORECASE)
-    if len(stated) != 1 or stated[0][1]:
+    phase = stated_phase(description)
+    if phase is None:
         raise InputError(
             f"The CT series '{description}' does not state one breathing phase, such as 30%. "
             "Remove it from the folder, or convert each phase to phase_NN.nrrd."
         )
-    return float(stated[0][0].replace(",", ".")) / 100
+    return phase
 
 
 def read_dicom_series(folder: Path) -> PhaseSeries:

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import zlib
 from dataclasses import asdict, astuple, replace
 from pathlib import Path
@@ -12,10 +13,12 @@ import SimpleITK as sitk
 
 from protonverify.core.errors import InputError, require_readable_version
 from protonverify.core.grid import Array, Grid
+from protonverify.core.structures import UNNAMED, unused_name
 from protonverify.core.volume import Dose, DoseKind, Volume
 from protonverify.io.dicom import require_existing
 
 SUFFIXES = (".nrrd", ".nii", ".nii.gz", ".mha")
+READABLE_SUFFIXES = (*SUFFIXES, ".nhdr", ".mhd")
 _NOTES = "ITK_FileNotes"  # the one key that all three formats keep
 _DOSE_NOTE = "protonverify dose "
 FORMAT_VERSION = 1
@@ -23,7 +26,7 @@ _MEASURED_BOX = "protonverify_measured_box"
 
 
 def is_image(path: Path) -> bool:
-    return path.name.lower().endswith((*SUFFIXES, ".nhdr", ".mhd"))
+    return path.name.lower().endswith(READABLE_SUFFIXES)
 
 
 def read_layers(path: Path) -> tuple[Array, Grid, dict[str, str]]:
@@ -113,3 +116,27 @@ def write_image(path: Path, volume: Volume) -> None:
         header,
         int(np.count_nonzero(volume.values)) < volume.values.size / 2,
     )
+
+
+def read_segments(path: Path) -> tuple[dict[str, Array], Grid]:
+    """The masks of a segmentation, a label image or a mask, by name."""
+    layers, grid, header = read_layers(path)
+    masks: dict[str, Array] = {}
+    for key in (key.removesuffix("Name") for key in header if re.fullmatch(r"Segment\d+_Name", key)):
+        layer = layers[int(header.get(f"{key}Layer", 0))]
+        masks[unused_name(header[f"{key}Name"], masks)] = layer == int(header.get(f"{key}LabelValue", 1))
+    if not masks:
+        labels = np.unique(layers[layers != 0])
+        if len(layers) > 1 or len(labels) > 255 or (labels < 0).any():
+            raise InputError(f"{path} is neither a segmentation nor a mask or label image.")
+        masks = {f"{label:g}" if len(labels) > 1 else UNNAMED: layers[0] == label for label in labels}
+    return masks, grid
+
+
+def write_segments(path: Path, masks: dict[str, Array], grid: Grid) -> None:
+    """A .seg.nrrd with a layer to a structure, so that they may overlap."""
+    header = {}
+    for n, name in enumerate(masks):
+        fields = {"ID": f"Segment_{n}", "Name": name, "Layer": str(n), "LabelValue": "1"}
+        header.update({f"Segment{n}_{key}": value for key, value in fields.items()})
+    write_layers(path, np.array(list(masks.values())), grid, header, compress=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from protonverify.core.errors import InputError
 from protonverify.core.grid import Array, Grid
-from protonverify.core.structures import Structures
+from protonverify.core.structures import Structures, unused_name
 from protonverify.core.volume import Volume
 from protonverify.io import dicom
 
@@ -35,7 +35,7 @@ def read_rtstruct(path: Path) -> Structures:
                         )
                     planes[round(points[0, 2], 2)].append(points)
             if planes:
-                outlines[name if name not in outlines else f"{name} ({region.ReferencedROINumber})"] = planes
+                outlines[unused_name(name, outlines)] = planes
         frames = {str(region.ReferencedFrameOfReferenceUID) for region in regions.values()}
         if len(frames) != 1:
             raise InputError(

@@ -11,9 +11,9 @@ from protonverify.core.errors import InputError, require_readable_version
 from protonverify.core.grid import Grid, vector
 from protonverify.core.patient import Patient
 from protonverify.io.images import read_layers, write_layers
+from protonverify.io.scan_files import GEOMETRY_FILE, PROJECTIONS_FILE, SCAN_FILE, require_scan_files
 
 FORMAT_VERSION = 1
-GEOMETRY_FILE, PROJECTIONS_FILE, SCAN_FILE = "geometry.xml", "projections.mha", "scan.json"
 _DISTANCES = ("SourceToIsocenterDistance", "SourceToDetectorDistance")
 _OFFSETS = ("ProjectionOffsetX", "ProjectionOffsetY")
 _UNMODELLED = (
@@ -51,9 +51,7 @@ def write_scan(folder: Path, scan: Scan) -> None:
 
 
 def read_scan(folder: Path) -> Scan:
-    for name in (GEOMETRY_FILE, PROJECTIONS_FILE, SCAN_FILE):
-        if not (folder / name).is_file():
-            raise InputError(f"{folder} holds no {name}; expected the folder of a cone-beam scan.")
+    require_scan_files(folder)
     layers, stack, _ = read_layers(folder / PROJECTIONS_FILE)
     if len(layers) != 1 or not np.allclose(stack.axes, np.eye(3)):
         raise InputError(f"{folder / PROJECTIONS_FILE} is not one stack of unrotated projections.")

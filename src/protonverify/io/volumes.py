@@ -3,7 +3,6 @@
 Volumes are returned with their axes flipped and swapped to lie as near to L, P, S as they can.
 """
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,11 +11,20 @@ from scipy.optimize import linear_sum_assignment
 
 from protonverify.core.errors import InputError
 from protonverify.core.grid import Grid
-from protonverify.core.sampling import AnyVolume, resample
-from protonverify.core.structures import UNNAMED, Structures
+from protonverify.core.sampling import AnyVolume, resample, resample_mask
+from protonverify.core.structures import UNNAMED, Structures, unused_name
 from protonverify.core.volume import AIR_HU, Dose, PhaseSeries, Volume
 from protonverify.io.dicom_ct import read_dicom_ct, read_dicom_series
-from protonverify.io.images import is_image, read_image, read_layers, write_image, write_layers
+from protonverify.io.images import (
+    READABLE_SUFFIXES,
+    is_image,
+    read_image,
+    read_layers,
+    read_segments,
+    write_image,
+    write_segments,
+)
+from protonverify.io.phases import phase_files
 from protonverify.io.rtdose import read_rtdose, write_rtdose
 from protonverify.io.rtstruct import read_rtstruct
 
@@ -38,7 +46,7 @@ def read_volume(path: Path) -> Volume:
     return reoriented(read_image(path) if is_image(path) else read_rtdose(path))
 
 
-def _as_ct(volume: Volume, path: Path) -> Volume:
+def as_ct(volume: Volume, path: Path) -> Volume:
     """Upright, and with padding and other values below air raised to air."""
     low, high = volume.values.min(), volume.values.max()
     # A uniform phantom has no air, so its lack says little unless the values also span a CT's range.
@@ -54,7 +62,7 @@ def _as_ct(volume: Volume, path: Path) -> Volume:
 
 
 def read_ct(path: Path) -> Volume:
-    return _as_ct(read_volume(path), path)
+    return as_ct(read_volume(path), path)
 
 
 def read_dose(path: Path) -> Dose:
@@ -71,23 +79,20 @@ def write_volume(path: Path, volume: Volume, plan_uid: str = "") -> None:
         write_image(path, volume)
 
 
-def _phase_files(folder: Path) -> list[tuple[float, Path]]:
-    matches = ((re.match(r"phase_(\d+)\.", path.name, re.IGNORECASE), path) for path in folder.iterdir())
-    return sorted((int(match[1]) / 100, path) for match, path in matches if match and is_image(path))
+def read_series_as_stored(path: Path) -> PhaseSeries:
+    """As `read_series`, but unchecked and still oblique if it was."""
+    if not path.is_dir():
+        layers, grid, _ = read_layers(path)
+        series = PhaseSeries.evenly_spaced([Volume(layer, grid) for layer in layers])
+    else:
+        phases, files = phase_files(path, READABLE_SUFFIXES)
+        series = PhaseSeries(tuple(map(read_image, files)), phases) if files else read_dicom_series(path)
+    return series.mapped(reoriented)
 
 
 def read_series(path: Path) -> PhaseSeries:
     """A 4D-CT, or one CT as its exhale phase."""
-    if not path.is_dir():
-        layers, grid, _ = read_layers(path)
-        series = PhaseSeries.evenly_spaced([Volume(layer, grid) for layer in layers])
-    elif files := _phase_files(path):
-        series = PhaseSeries(tuple(read_image(file) for _, file in files), tuple(phase for phase, _ in files))
-        even = PhaseSeries.evenly_spaced(list(series.volumes))
-        series = even if even.names == series.names else series  # phase_17 of six is exactly 1/6
-    else:
-        series = read_dicom_series(path)
-    return replace(series, volumes=tuple(_as_ct(reoriented(volume), path) for volume in series.volumes))
+    return read_series_as_stored(path).mapped(lambda volume: as_ct(volume, path))
 
 
 def write_series(folder: Path, series: PhaseSeries) -> None:
@@ -101,30 +106,27 @@ def write_series(folder: Path, series: PhaseSeries) -> None:
 
 
 def read_structures(path: Path) -> Structures:
-    """RTSTRUCT, a Slicer segmentation, a label image (names 1, 2, ...) or one mask."""
+    """RTSTRUCT, a Slicer segmentation, a label image (names 1, 2, ...), one mask, or a folder of masks."""
+    if path.is_dir():
+        return _read_masks_in(path)
     if not is_image(path):
         return read_rtstruct(path)
-    layers, grid, header = read_layers(path)
-    masks = {}
-    for key in (key.removesuffix("Name") for key in header if re.fullmatch(r"Segment\d+_Name", key)):
-        layer = layers[int(header.get(f"{key}Layer", 0))]
-        name = header[f"{key}Name"]
-        masks[name if name not in masks else f"{name} ({key[:-1]})"] = layer == int(
-            header.get(f"{key}LabelValue", 1)
-        )
-    if not masks:
-        labels = np.unique(layers[layers != 0])
-        if len(layers) > 1 or len(labels) > 255 or (labels < 0).any():
-            raise InputError(f"{path} is neither a segmentation nor a mask or label image.")
-        masks = {f"{label:g}" if len(labels) > 1 else UNNAMED: layers[0] == label for label in labels}
+    masks, grid = read_segments(path)
     return Structures({name: reoriented(Volume(mask, grid)) for name, mask in masks.items()})
 
 
+def _read_masks_in(folder: Path) -> Structures:
+    """A mask that has no name takes its file's."""
+    masks: dict[str, Volume] = {}
+    for path in sorted(filter(is_image, folder.iterdir())):
+        for name, mask in read_structures(path).masks.items():
+            masks[
+                unused_name(Path(path.name.removesuffix(".gz")).stem if name == UNNAMED else name, masks)
+            ] = mask
+    if not masks:
+        raise InputError(f"{folder} holds no masks. For DICOM, give the RTSTRUCT file itself.")
+    return Structures(masks)
+
+
 def write_segmentation(path: Path, structures: Structures, grid: Grid) -> None:
-    """A .seg.nrrd with a layer to a structure, so that they may overlap."""
-    header = {}
-    for n, name in enumerate(structures.masks):
-        fields = {"ID": f"Segment_{n}", "Name": name, "Layer": str(n), "LabelValue": "1"}
-        header.update({f"Segment{n}_{key}": value for key, value in fields.items()})
-    layers = np.array([resample(mask, grid, 0).values >= 0.5 for mask in structures.masks.values()])
-    write_layers(path, layers, grid, header, compress=True)
+    write_segments(path, {name: resample_mask(mask, grid) for name, mask in structures.masks.items()}, grid)

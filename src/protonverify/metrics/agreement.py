@@ -9,7 +9,7 @@ from protonverify.core.grid import Array
 from protonverify.core.patient import same_patient
 from protonverify.core.sampling import box_mask, resample, resample_mask
 from protonverify.core.structures import body_mask
-from protonverify.core.volume import Dose, Volume
+from protonverify.core.volume import Dose, DoseKind, Volume
 from protonverify.metrics.gamma import GammaCriterion, gamma_index, pass_percent
 
 ISODOSES_PERCENT = (10, 25, 50, 75, 90)
@@ -40,9 +40,18 @@ def _overlap(reference: Volume, evaluated: Volume, mask: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class DoseAgreement:
+    reference: Dose  # both as they were compared, so scaled if they were normalised
+    evaluated: Dose
+    known: Array  # on the reference's grid
     gamma: Volume
     criterion: GammaCriterion
     metrics: dict[str, float]
+
+    def difference_percent(self) -> Volume:
+        """Evaluated minus reference, over the reference's maximum; zero where either is unknown."""
+        expected, grid = self.reference.values, self.reference.grid
+        difference = (resample(self.evaluated, grid, None).values - expected) * self.known
+        return Volume(difference * (100 / expected[self.known].max()), grid)
 
     @property
     def caption(self) -> str:
@@ -63,8 +72,9 @@ def compare_doses(
     if normalise:
         if min(expected.max(), found.max()) <= 0:
             raise InputError("A dose that is zero everywhere cannot be normalised.")
-        reference = replace(reference, values=reference.values / expected.max())
-        evaluated = replace(evaluated, values=evaluated.values / found.max())
+        relative = DoseKind(scale="relative")
+        reference = replace(reference, values=reference.values / expected.max(), kind=relative)
+        evaluated = replace(evaluated, values=evaluated.values / found.max(), kind=relative)
         expected, found = expected / expected.max(), found / found.max()
     else:
         reference.kind.require_like(evaluated.kind)
@@ -80,7 +90,7 @@ def compare_doses(
         },
         "compared_percent": float(100 * np.count_nonzero(hot & known) / np.count_nonzero(hot)),
     }
-    return DoseAgreement(gamma, criterion, metrics)
+    return DoseAgreement(reference, evaluated, known, gamma, criterion, metrics)
 
 
 def compare_images(reference: Volume, evaluated: Volume, within: Volume | None = None) -> dict[str, float]:

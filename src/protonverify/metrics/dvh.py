@@ -18,6 +18,7 @@ MAX_SAMPLES = 500_000
 class DoseVolumeHistogram:
     doses_gy: Array  # of equal samples of the structure, ascending; NaN (last) where the dose is unknown
     sample_cc: float
+    relative: bool  # the doses are then not in Gy
 
     @classmethod
     def of(cls, dose: Dose, structure: Volume) -> DoseVolumeHistogram:
@@ -32,7 +33,8 @@ class DoseVolumeHistogram:
         doses_gy = resample(dose, grid, None).values.copy()
         for box in filter(None, (dose.grid, dose.measured)):
             doses_gy[~box_mask(box, grid)] = np.nan
-        return cls(np.sort(doses_gy[resample(structure, grid, 0).values >= 0.5]), grid.voxel_cc)
+        samples = np.sort(doses_gy[resample(structure, grid, 0).values >= 0.5])
+        return cls(samples, grid.voxel_cc, dose.kind.scale == "relative")
 
     def dose_to_percent(self, volume_percent: float) -> float:
         """The least dose in the hottest part: D98 is dose_to_percent(98)."""
@@ -41,15 +43,19 @@ class DoseVolumeHistogram:
     def percent_receiving(self, doses_gy: Array) -> Array:
         return 100 * (1 - np.searchsorted(self.doses_gy, doses_gy) / len(self.doses_gy))
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether all of the structure lies where the dose is known."""
+        return len(self.doses_gy) > 0 and not np.isnan(self.doses_gy[-1])
+
     def summary(self) -> dict[str, float]:
-        """Doses are given only for a structure that lies wholly where the dose is known."""
-        unknown = float(np.isnan(self.doses_gy).mean()) if len(self.doses_gy) else 1.0
         summary = {"volume_cc": len(self.doses_gy) * self.sample_cc}
-        if unknown:
+        if not self.is_whole:
+            unknown = float(np.isnan(self.doses_gy).mean()) if len(self.doses_gy) else 1.0
             return summary | {"outside_dose_percent": 100 * unknown}
-        mean_gy = float(self.doses_gy.mean(dtype=float))
-        return summary | {
-            "d98_gy": self.dose_to_percent(98),
-            "mean_gy": mean_gy,
-            "d2_gy": self.dose_to_percent(2),
+        doses = {
+            "d98": self.dose_to_percent(98),
+            "mean": float(self.doses_gy.mean(dtype=float)),
+            "d2": self.dose_to_percent(2),
         }
+        return summary | {name + ("" if self.relative else "_gy"): dose for name, dose in doses.items()}

@@ -55,7 +55,9 @@ def _shells(steps_per_distance: int) -> Array:
     reach = int(MAX_GAMMA * steps_per_distance)
     lattice = np.indices((2 * reach + 1,) * 3).reshape(3, -1).T - reach
     radius = np.linalg.norm(lattice, axis=1, keepdims=True)
-    return (lattice * np.rint(radius) / np.maximum(radius, 1) / steps_per_distance)[np.argsort(radius.ravel())]
+    return (lattice * np.rint(radius) / np.maximum(radius, 1) / steps_per_distance)[
+        np.argsort(radius.ravel())
+    ]
 
 
 def pass_percent(gamma: Volume) -> float:

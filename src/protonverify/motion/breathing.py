@@ -64,6 +64,30 @@ class Breathing:
         return cls(exhale, series.phases, fields)
 
     @classmethod
+    def given(cls, series: PhaseSeries, fields: dict[float, Field]) -> Breathing:
+        """From fields that link each phase to one common reference.
+
+        Tools differ in which way these point, so the way is taken that brings the phases together.
+        """
+        inverses = {phase: field.inverse() for phase, field in fields.items()}
+        grid = next(iter(fields.values())).grid
+        phases = {phase: resample_averaging(series.nearest(phase), grid, None) for phase in fields}
+
+        def mismatch_hu(warps: dict[float, Field]) -> float:
+            warped = [warps[phase].warp(volume).values for phase, volume in phases.items()]
+            return float(np.std(warped, axis=0).mean())
+
+        to_reference, from_reference = sorted((fields, inverses), key=mismatch_hu)
+        if mismatch_hu(to_reference) >= mismatch_hu(dict.fromkeys(fields, Field.zero(grid))):
+            raise InputError(
+                "The given motion does not bring the planning phases together. "
+                "Check that it was registered on this 4D-CT, with its phases in the same order."
+            )
+        to_exhale = to_reference[min(fields, key=lambda phase: abs(phase - EXHALE_PHASE))]
+        from_exhale = tuple(field.then(to_exhale) for field in from_reference.values())
+        return cls(series.nearest(EXHALE_PHASE), tuple(fields), from_exhale)
+
+    @classmethod
     def invented(cls, exhale: Volume, diaphragm_mm: float, rng: np.random.Generator) -> Breathing:
         """Plausible motion for a static CT: in on one path, and out on another."""
         inhale, sideways = _inhale_and_hysteresis(exhale, diaphragm_mm, rng)

@@ -56,6 +56,10 @@ class Field:
             np.array([self.warp(part, None, self.grid).values for part in other.components]), self.grid
         )
 
+    def then(self, other: Field) -> Field:
+        """The field of stepping along this one and then along the other."""
+        return self + self.carry(other)
+
     def inverse(self, iterations: int = 12) -> Field:
         """By the fixed point E(x) = -D(x + E(x)), damped so that strong compression converges too."""
         inverse = self * -1

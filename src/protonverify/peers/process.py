@@ -4,11 +4,11 @@ k-wave-python pins old releases of NumPy and SciPy, and RTK can crash its host, 
 the product's environment or process.
 """
 
-import importlib.util
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,10 @@ from protonverify.core.errors import InputError
 from protonverify.core.grid import Array
 
 REQUIREMENTS = {"kwave": "k-wave-python==0.6.2", "rtk": "itk-rtk==2.7.*"}
-_MODULES = {"kwave": "kwave", "rtk": "itk"}
+# PYTHONPATH would not do: Slicer's launcher puts its own packages in front of that.
+_RUN_WITH_FOLDER = (
+    "import runpy, sys; sys.path[0] = sys.argv.pop(); runpy.run_path(sys.argv.pop(), run_name='__main__')"
+)
 
 
 def peer_folder(name: str) -> Path:
@@ -26,48 +29,47 @@ def peer_folder(name: str) -> Path:
     return Path(root) / name
 
 
-def install_peer(name: str) -> Path:
-    """Download the peer with pip, unless it is there. This is the product's only use of the network."""
+def _pip_install(words: list[str]) -> None:
+    if subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--quiet", *words], stdout=sys.stderr
+    ).returncode:
+        raise InputError(f"pip could not install {words[-1]}; its message is above.")
+
+
+def install_peer(name: str, pip_install: Callable[[list[str]], object] = _pip_install) -> Path:
+    """Download the peer, unless it is there. This is the package's only use of the network."""
     folder = peer_folder(name)
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             target = Path(scratch) / name
-            pip = [
-                sys.executable,
-                "-m",
-                "pip",
-                "install",
-                "--quiet",
-                "--target",
-                str(target),
-                REQUIREMENTS[name],
-            ]
-            if subprocess.run(pip, stdout=sys.stderr).returncode:
-                raise InputError(f"pip could not install {REQUIREMENTS[name]}; its message is above.")
+            pip_install(["--target", str(target), REQUIREMENTS[name]])
             target.rename(folder)
     return folder
 
 
+def has_peer(name: str) -> bool:
+    return peer_folder(name).exists()
+
+
 def require_peer(name: str) -> None:
-    if not (peer_folder(name).exists() or importlib.util.find_spec(_MODULES[name])):
+    if not has_peer(name):
         raise InputError(f"{REQUIREMENTS[name]} is not installed. Run: protonverify install {name}")
 
 
 def run_peer(name: str, **inputs: Any) -> dict[str, Array]:
     """Hand arrays to `<name>_worker.py` and return the arrays that it saves."""
     require_peer(name)
-    environment = {**os.environ, "PYTHONPATH": str(peer_folder(name))}
-    environment.pop("ITK_AUTOLOAD_PATH", None)
+    environment = {key: value for key, value in os.environ.items() if key != "ITK_AUTOLOAD_PATH"}
     with tempfile.TemporaryDirectory() as scratch:
         request, reply = Path(scratch) / "request.npz", Path(scratch) / "reply.npz"
         np.savez(request, **inputs)
+        script = Path(__file__).with_name(f"{name}_worker.py")
         command = [
             sys.executable,
-            "-P",
-            str(Path(__file__).with_name(f"{name}_worker.py")),
-            str(request),
-            str(reply),
+            "-c",
+            _RUN_WITH_FOLDER,
+            *map(str, (request, reply, script, peer_folder(name))),
         ]
         worker = subprocess.run(command, env=environment, capture_output=True, text=True)
         if worker.returncode:

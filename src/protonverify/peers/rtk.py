@@ -11,6 +11,7 @@ import numpy as np
 from protonverify.cbct.geometry import Geometry, Scan
 from protonverify.cbct.rooster import Schedule
 from protonverify.core.grid import Array, Grid
+from protonverify.core.progress import stage
 from protonverify.core.volume import cyclic_neighbours
 from protonverify.motion.field import Field
 from protonverify.peers.process import run_peer
@@ -52,13 +53,20 @@ def rtk_back_project(projections: Array, geometry: Geometry, grid: Grid) -> Arra
     return values * (geometry.source_detector_mm / geometry.source_isocentre_mm) ** 2
 
 
-def rtk_rooster(
+def rtk_rooster(*problem: Any) -> Array:
+    """Takes what `rooster` takes."""
+    with stage("MA-ROOSTER in RTK"):
+        return timed_rtk_rooster(*problem)[0]
+
+
+def timed_rtk_rooster(
     scan: Scan,
     view_phases: Array,
     grid: Grid,
     to_reference: list[Field],
     from_reference: list[Field],
     schedule: Schedule,
+    moving: Array | None = None,
 ) -> tuple[Array, float]:
     """The frames, started from zero, and the seconds that RTK's filter took."""
     frames = len(to_reference)
@@ -85,5 +93,6 @@ def rtk_rooster(
         to_reference_mm=vectors(to_reference),
         from_reference_mm=vectors(from_reference),
         **asdict(schedule),
+        **({} if moving is None else {"moving": _other_layout(moving)}),
     )
     return _other_layout(reply["values"]), float(reply["seconds"])

@@ -51,7 +51,10 @@ def main(request: str, reply: str) -> None:
         stage.SetGeometry(geometry)
         stage.SetSignal(given["view_phases"].tolist())
         stage.SetWeights(weights)
-        stage.SetPerformMotionMask(False)
+        stage.SetPerformMotionMask("moving" in given)
+        if "moving" in given:
+            moving = image(given["moving"], origin, spacing)
+            stage.SetMotionMask(moving)
         stage.SetPerformWarping(True)
         stage.SetDisplacementField(fields[0])
         stage.SetComputeInverseWarpingByConjugateGradient(False)

@@ -1,5 +1,7 @@
 """A male pelvis, with the prostate near the origin."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from protonverify.core.grid import Array, Grid
@@ -92,7 +94,7 @@ def _bones(canvas: Canvas, width: float) -> list[Solid]:
     rng = canvas.rng
     lift = rng.uniform(-8, 8)  # of the skeleton against the prostate
     front = -46 + rng.uniform(-5, 5)
-    paired: list[list[tuple[float, ...]]] = [
+    paired: list[Sequence[tuple[float, ...]]] = [
         [(9, front - 4, 10, 9), (8, front + 6, -18, 8)],  # pubic body
         [(10, front - 4, 10, 9), (36, front + 4, 16, 8), (62, -22, 26, 12)],  # superior ramus
         [(9, front + 6, -18, 7), (26, -12, -38, 6), (52, 28, -48, 11)],  # inferior ramus

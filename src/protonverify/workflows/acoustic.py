@@ -11,7 +11,7 @@ from protonverify.acoustics.solver import WaveOperator
 from protonverify.acoustics.time_reversal import MAX_ITERATIONS, USUAL_ITERATIONS, TimeReversal
 from protonverify.acoustics.tissue import Medium
 from protonverify.core.errors import InputError, require_between
-from protonverify.core.grid import Array, Grid, Vector
+from protonverify.core.grid import Array, Grid
 from protonverify.core.patient import same_patient
 from protonverify.core.progress import stage
 from protonverify.core.sampling import box_mask, resample
@@ -19,6 +19,7 @@ from protonverify.core.volume import PROTON_RBE, Dose, DoseKind, Volume
 from protonverify.io.results import Result
 from protonverify.io.rf import probe_from
 from protonverify.io.volumes import write_volume
+from protonverify.peers.kwave import kwave_rf
 
 MAX_OUTSIDE_CT_PERCENT = 25
 MIN_EXPLAINED_PERCENT = 70
@@ -26,13 +27,12 @@ MIN_EXPLAINED_PERCENT = 70
 
 @dataclass(frozen=True)
 class RecordingSettings:
-    aim_mm: Vector  # the point that the probe looks at
-    tilt_deg: float = 30.0
+    pose: Pose
+    engine: str = "fast"
     snr_db: float = 10.0
     seed: int = 0
 
     def __post_init__(self) -> None:
-        require_between("The probe's tilt in degrees", self.tilt_deg, 0, 60)
         require_between("The SNR in dB", self.snr_db, -20, 200)
 
 
@@ -49,13 +49,15 @@ def _tissues(ct: Volume, box: Grid) -> Medium:
 def simulate_rf(ct: Volume, dose: Dose, settings: RecordingSettings) -> Recording:
     """What the paper's probe would record, in pascals. Only the dose inside its box is a source."""
     patient = same_patient({"CT": ct.patient, "dose": dose.patient})
-    probe, pose = Probe(), Pose.transperineal(settings.aim_mm, settings.tilt_deg)
+    probe, pose = Probe(), settings.pose
     medium = _tissues(ct, probe.box(pose))
     dose_gy = resample(dose.physical(), medium.grid, 0).values
     if not dose_gy.max() > 0.5 * dose.physical().values.max():
         raise InputError("The high dose lies outside the probe's box. Aim the probe at the target.")
     with stage("Propagating sound"):
-        rf = WaveOperator(medium, probe).forward(medium.wave_source_pa(dose_gy))
+        source_pa = medium.wave_source_pa(dose_gy)
+        peer = settings.engine == "kwave"
+        rf = kwave_rf(source_pa, medium, probe) if peer else WaveOperator(medium, probe).forward(source_pa)
     noisy = add_noise(rf, settings.snr_db, np.random.default_rng(settings.seed))
     return Recording(noisy, probe, pose, None if dose.kind.scale == "relative" else 1.0, patient)
 

@@ -20,7 +20,7 @@ from protonverify.core.structures import body_mask, centroid_mm
 from protonverify.core.volume import Volume
 from protonverify.motion.breathing import Breathing
 from protonverify.peers.kwave import kwave_seconds
-from protonverify.peers.rtk import rtk_rooster
+from protonverify.peers.rtk import timed_rtk_rooster
 from protonverify.phantoms.pelvis import PROSTATE, male_pelvis
 from protonverify.phantoms.thorax import thorax
 from protonverify.workflows.cbct import PHASES
@@ -78,7 +78,7 @@ def benchmark_rooster(full: bool) -> dict[str, Any]:
     with stage("Timing MA-ROOSTER"):
         frames, seconds = _timed(lambda: rooster(*problem))
     with stage("Timing RTK"):
-        peer_frames, peer_seconds = rtk_rooster(*problem)
+        peer_frames, peer_seconds = timed_rtk_rooster(*problem)
     body = resample_mask(Volume(body_mask(ct.values), ct.grid), grid) & geometry.field(grid)
     return {
         "peer": "RTK, FourDROOSTERConeBeamReconstructionFilter",

@@ -7,7 +7,7 @@ import numpy as np
 
 from protonverify.cbct.geometry import Geometry, Scan, axial_first, to_hu
 from protonverify.cbct.phase import phases_from_trace
-from protonverify.cbct.rooster import Schedule, rooster
+from protonverify.cbct.rooster import RTK_SCHEDULE, Schedule, rooster
 from protonverify.cbct.simulator import Exposure, simulate_scan
 from protonverify.core.errors import InputError, require_between
 from protonverify.core.grid import Grid, Vector, vector
@@ -17,15 +17,18 @@ from protonverify.core.sampling import blur, resample, resample_averaging
 from protonverify.core.structures import body_mask, centroid_mm, lung_mask
 from protonverify.core.volume import AIR_HU, PhaseSeries, Volume
 from protonverify.io.scan import write_scan
-from protonverify.io.volumes import read_series, read_volume, write_series, write_volume
+from protonverify.io.volumes import as_ct, read_series_as_stored, read_volume, write_series, write_volume
 from protonverify.motion.breathing import Breathing
+from protonverify.peers.rtk import rtk_rooster
 from protonverify.phantoms.changes import changed_thorax
+from protonverify.workflows.prior import Prior
 
 PLANNING_PHASES = 10
 PHASES = 6
 STILL_BELOW_MM = 0.3
 FIELD_FILE = "field.nrrd"
-ENGINE = {"cone_beam": "fast"}
+ENGINES = {"fast": rooster, "rtk": rtk_rooster}
+SCHEDULES = {"fast": Schedule(), "rtk": RTK_SCHEDULE}
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,7 @@ class ReconstructionSettings:
     phases: int = PHASES
     voxel_mm: float = 2.0
     schedule: Schedule = field(default_factory=Schedule)
+    engine: str = "fast"
 
     def __post_init__(self) -> None:
         require_between("The number of phases", self.phases, 2, 20)
@@ -121,27 +125,26 @@ class ScannedSeries:
     @classmethod
     def read(cls, path: Path) -> "ScannedSeries":
         """Any CBCT. One from a scanner has no field file, and is padded outside a circle."""
-        series = read_series(path)
+        stored = read_series_as_stored(path)
+        series = stored.mapped(lambda volume: as_ct(volume, path))
         if (path / FIELD_FILE).is_file():
             return cls(series, read_volume(path / FIELD_FILE))
-        grid = series.grid
-        x, y, _ = grid.shifted(-grid.centre_mm).coordinates_mm()
+        grid = stored.grid
+        x, y, _ = Grid.centred(grid.shape, grid.spacing_mm).coordinates_mm()
         circle = np.broadcast_to(np.hypot(x, y) <= grid.extent_mm[:2].max() / 2, grid.shape)
-        padded = (series.volumes[0].values[~circle] <= AIR_HU).mean() > 0.98
+        padded = (stored.volumes[0].values[~circle] <= AIR_HU).mean() > 0.98
         return cls(series, Volume(circle | (not padded), grid))
 
 
-def reconstruct_cbct(scan: Scan, planning: PhaseSeries, settings: ReconstructionSettings) -> ScannedSeries:
+def reconstruct_cbct(scan: Scan, prior: Prior, settings: ReconstructionSettings) -> ScannedSeries:
     """The planning 4D-CT lends only its motion; none of its CT numbers enter the result."""
-    patient = same_patient({"scan": scan.patient, "planning 4D-CT": planning.volumes[0].patient})
-    if len(planning.volumes) < 2:
-        raise InputError("The planning CT has one phase, so it shows no motion. Give the planning 4D-CT.")
-    if not planning.grid.contains(scan.geometry.isocentre_mm):
+    patient = same_patient({"scan": scan.patient, "planning 4D-CT": prior.planning.volumes[0].patient})
+    if not prior.planning.grid.contains(scan.geometry.isocentre_mm):
         raise InputError(
             "The scan's isocentre lies outside the planning 4D-CT. Check that they belong together."
         )
     view_phases = phases_from_trace(scan.times_s, scan.breathing)
-    breathing = Breathing.registered(planning)
+    breathing = prior.breathing()
     upright = scan.geometry.grid(settings.voxel_mm)
     grid = axial_first(upright)
     with stage("Inverting the motion"):
@@ -149,7 +152,9 @@ def reconstruct_cbct(scan: Scan, planning: PhaseSeries, settings: Reconstruction
         nodes = from_reference[0].grid
         farthest_mm = np.max([np.linalg.norm(one.shift_mm, axis=0) for one in from_reference], axis=0)
         moving = resample(Volume(blur(farthest_mm > STILL_BELOW_MM, 2), nodes), grid, None).values > 0.02
-    frames = rooster(scan, view_phases, grid, to_reference, from_reference, settings.schedule, moving)
+    frames = ENGINES[settings.engine](
+        scan, view_phases, grid, to_reference, from_reference, settings.schedule, moving
+    )
 
     in_field = scan.geometry.field(upright)
     slices = np.flatnonzero(in_field.any(axis=(1, 2)))

@@ -1,18 +1,70 @@
-"""Dose to structures, for two doses side by side."""
+"""Two doses side by side: their figures, maps and curves."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from protonverify.core.patient import same_patient
 from protonverify.core.structures import Structures
 from protonverify.core.volume import Dose
+from protonverify.io.tables import write_columns
+from protonverify.io.volumes import write_volume
+from protonverify.metrics.agreement import DoseAgreement, compare_doses
 from protonverify.metrics.dvh import DoseVolumeHistogram
+from protonverify.metrics.gamma import GammaCriterion
+from protonverify.metrics.profiles import dose_profiles
+
+DVH_POINTS = 200
+ROLES = ("reference", "evaluated")
 
 
-def structure_doses(
-    reference: Dose, evaluated: Dose, structures: Structures
-) -> dict[str, dict[str, dict[str, float]]]:
-    doses = {"reference": reference, "evaluated": evaluated}
-    same_patient({"structures": structures.patient} | {f"{role} dose": doses[role].patient for role in doses})
-    return {
-        name: {role: DoseVolumeHistogram.of(dose, mask).summary() for role, dose in doses.items()}
-        for name, mask in structures.masks.items()
-        if (mask.values >= 0.5).any()
-    }
+@dataclass(frozen=True)
+class ComparisonSettings:
+    gamma: GammaCriterion
+    normalise: bool = False  # each dose to a maximum of 1
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    agreement: DoseAgreement
+    histograms: dict[str, list[DoseVolumeHistogram]]  # of each structure, in the order of ROLES
+
+    @classmethod
+    def of(
+        cls, reference: Dose, evaluated: Dose, settings: ComparisonSettings, structures: Structures
+    ) -> "Comparison":
+        same_patient(
+            {"structures": structures.patient, "reference dose": reference.patient, "dose": evaluated.patient}
+        )
+        agreement = compare_doses(reference, evaluated, settings.gamma, settings.normalise)
+        histograms = {
+            name: [DoseVolumeHistogram.of(dose, mask) for dose in (agreement.reference, agreement.evaluated)]
+            for name, mask in structures.masks.items()
+            if (mask.values >= 0.5).any()
+        }
+        return cls(agreement, histograms)
+
+    def structure_doses(self) -> dict[str, Any]:
+        return {
+            name: {role: histogram.summary() for role, histogram in zip(ROLES, pair, strict=True)}
+            for name, pair in self.histograms.items()
+        }
+
+    def save(self, folder: Path) -> None:
+        agreement = self.agreement
+        gamma, reference, evaluated = agreement.gamma, agreement.reference, agreement.evaluated
+        write_volume(folder / "gamma.nrrd", replace(gamma, values=np.nan_to_num(gamma.values, nan=-1)))
+        write_volume(folder / "difference.nrrd", agreement.difference_percent())
+        write_columns(
+            folder / "profiles.csv", dose_profiles(dict(zip(ROLES, (reference, evaluated), strict=True)))
+        )
+        doses = np.linspace(0, 1.02 * max(reference.values.max(), evaluated.values.max()), DVH_POINTS)
+        curves = {
+            f"{role}: {name}": histogram.percent_receiving(doses)
+            for name, pair in self.histograms.items()
+            if all(one.is_whole for one in pair)
+            for role, histogram in zip(ROLES, pair, strict=True)
+        }
+        write_columns(folder / "dvh.csv", {"dose": doses, **curves})

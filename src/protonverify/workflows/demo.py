@@ -1,10 +1,10 @@
 """Both pipelines on phantoms, from nothing to a figure."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from protonverify.acoustics.probe import Pose
 from protonverify.core.grid import vector
 from protonverify.core.plan import Plan
 from protonverify.core.progress import stage
@@ -21,7 +21,8 @@ from protonverify.phantoms.pelvis import PROSTATE, male_pelvis
 from protonverify.phantoms.thorax import TUMOUR, thorax
 from protonverify.reports.figures import dose_panels, save_figure
 from protonverify.workflows import acoustic, cbct, dose
-from protonverify.workflows.adapt import AdaptSettings, adapt
+from protonverify.workflows.adapt import AdaptSettings, Day, adapt
+from protonverify.workflows.prior import Prior
 
 
 @dataclass(frozen=True)
@@ -30,26 +31,30 @@ class DemoSettings:
     seed: int = 0
 
 
-def _planned_phantom(
-    result: Result, make: Callable[[int], Phantom], seed: int, settings: dose.PlanSettings
-) -> tuple[Phantom, Plan]:
+PHANTOMS = {
+    "pelvis": (male_pelvis, dose.PlanSettings(PROSTATE, (90, 270))),
+    "thorax": (thorax, dose.PlanSettings(TUMOUR, (190, 230, 270))),
+}
+
+
+def planned_phantom(name: str, seed: int, folder: Path) -> tuple[Phantom, Plan]:
+    """Also saved in the folder."""
+    make, settings = PHANTOMS[name]
     with stage("Making the phantom"):
         phantom = make(seed)
     plan = dose.make_plan(phantom.ct, phantom.structures, settings)
-    write_volume(result.folder / "ct.nrrd", phantom.ct)
-    write_segmentation(result.folder / "structures.seg.nrrd", phantom.structures, phantom.ct.grid)
-    write_plan(result.folder / "plan.dcm", plan)
+    write_volume(folder / "ct.nrrd", phantom.ct)
+    write_segmentation(folder / "structures.seg.nrrd", phantom.structures, phantom.ct.grid)
+    write_plan(folder / "plan.dcm", plan)
     return phantom, plan
 
 
 def _acoustic_demo(result: Result, settings: DemoSettings) -> None:
-    phantom, plan = _planned_phantom(
-        result, male_pelvis, settings.seed, dose.PlanSettings(PROSTATE, (90, 270))
-    )
+    phantom, plan = planned_phantom("pelvis", settings.seed, result.folder)
     true_dose = dose.calculate_dose(phantom.ct, plan, dose.DoseSettings())
     aim_mm = vector(centroid_mm(phantom.structures.find(PROSTATE)))
     recording = acoustic.simulate_rf(
-        phantom.ct, true_dose, acoustic.RecordingSettings(aim_mm, seed=settings.seed)
+        phantom.ct, true_dose, acoustic.RecordingSettings(Pose.transperineal(aim_mm), seed=settings.seed)
     )
     measured = acoustic.reconstruct_dose(phantom.ct, recording, acoustic.ReconstructionSettings())
     with stage("Saving"):
@@ -82,9 +87,7 @@ def _acoustic_demo(result: Result, settings: DemoSettings) -> None:
 
 
 def _sct_demo(result: Result, settings: DemoSettings) -> None:
-    phantom, plan = _planned_phantom(
-        result, thorax, settings.seed, dose.PlanSettings(TUMOUR, (190, 230, 270))
-    )
+    phantom, plan = planned_phantom("thorax", settings.seed, result.folder)
     simulation, adaptation = cbct.SimulationSettings(settings.seed), AdaptSettings()
     if settings.quick:
         simulation = replace(simulation, views=236, pixel_mm=2.4, length_mm=140, voxel_mm=1.7, phases=4)
@@ -92,7 +95,7 @@ def _sct_demo(result: Result, settings: DemoSettings) -> None:
     day = cbct.simulate_day(
         PhaseSeries.evenly_spaced([phantom.ct]), phantom.structures.find(TUMOUR), simulation
     )
-    adapted = adapt(day.scan, day.planning, plan, phantom.structures, adaptation, day.truth)
+    adapted = adapt(Day(day.scan), Prior(day.planning), plan, phantom.structures, adaptation, day.truth)
     with stage("Saving"):
         day.save(result.folder)
         replace(adapted, reference_name="true CT").save(result)

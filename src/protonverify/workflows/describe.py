@@ -11,7 +11,8 @@ from protonverify.io import dicom
 from protonverify.io.images import is_image, read_layers
 from protonverify.io.rf import read_rf
 from protonverify.io.rtplan import read_plan
-from protonverify.io.scan import SCAN_FILE, read_scan
+from protonverify.io.scan import read_scan
+from protonverify.io.scan_files import SCAN_FILE
 from protonverify.io.volumes import read_series, read_structures, read_volume
 
 

@@ -11,8 +11,6 @@ from protonverify.core.patient import same_patient
 from protonverify.core.progress import track
 from protonverify.core.sampling import resample, resample_averaging, resample_mask
 from protonverify.core.volume import AIR_HU, PhaseSeries, Volume
-from protonverify.networks.three_view import VOXEL_MM, ThreeView
-from protonverify.networks.weights import load_weights
 from protonverify.workflows.cbct import ScannedSeries
 
 
@@ -29,13 +27,12 @@ def synthesise_ct(
     With a planning CT the result lies on its grid, and what the scan did not see is copied from its nearest
     phase. Inside the scanned field no planning CT number is used.
     """
+    from protonverify.networks.three_view import VOXEL_MM, ThreeView  # torch is slow to load
+    from protonverify.networks.weights import load_weights
+
     model, card = load_weights(weights, ThreeView)
     grid = cbct.series.grid.with_spacing(VOXEL_MM)
     field = Volume(resample_mask(cbct.field, grid), grid)
-    if planning:
-        same_patient({"CBCT": cbct.series.volumes[0].patient, "planning CT": planning.volumes[0].patient})
-        if not planning.grid.contains(grid.centre_mm):
-            raise InputError("The CBCT's centre lies outside the planning CT. Align them first.")
     volumes = []
     for volume in track("Synthetic CT", cbct.series.volumes):
         scanned = resample_averaging(volume, grid, None)
@@ -45,7 +42,12 @@ def synthesise_ct(
 
 
 def completed(scanned: ScannedSeries, planning: PhaseSeries) -> ScannedSeries:
+    same_patient({"CBCT": scanned.series.volumes[0].patient, "planning CT": planning.volumes[0].patient})
     grid = planning.grid
+    if not grid.contains(scanned.series.grid.centre_mm):
+        raise InputError(
+            "The CBCT's centre lies outside the planning CT. Move it to the treated position first."
+        )
     # Only voxels that are interpolated wholly from scanned ones, or the air around the field would leak in.
     seen = resample(scanned.field, grid, 0).values > 0.999
     volumes = tuple(

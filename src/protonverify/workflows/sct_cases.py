@@ -19,6 +19,7 @@ from protonverify.workflows.cbct import (
     reconstruct_cbct,
     simulate_day,
 )
+from protonverify.workflows.prior import Prior
 
 PATCH_VOXELS = ((112, 160), (80, 176), (80, 128))  # for axial, coronal and sagittal slices
 
@@ -53,7 +54,7 @@ def _scan(path: Path | None, rng: np.random.Generator) -> dict[str, Array]:
         ),
     )
     day = simulate_day(PhaseSeries.evenly_spaced([ct]), None, settings)
-    cbct = reconstruct_cbct(day.scan, day.planning, ReconstructionSettings())
+    cbct = reconstruct_cbct(day.scan, Prior(day.planning), ReconstructionSettings())
     cbct_hu = np.array([volume.values for volume in cbct.series.volumes])
     true_hu = np.array([resample(volume, cbct.series.grid, AIR_HU).values for volume in day.truth.volumes])
     window = (slice(None), *matter_window(cbct_hu[0]))

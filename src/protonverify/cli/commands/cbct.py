@@ -1,7 +1,7 @@
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any
 
-from protonverify.cbct.rooster import Schedule
 from protonverify.cli.arguments import settings_from
 from protonverify.core.errors import InputError
 from protonverify.core.patient import same_patient
@@ -9,6 +9,7 @@ from protonverify.io.results import new_result
 from protonverify.io.scan import read_scan
 from protonverify.io.volumes import read_series, read_structures
 from protonverify.workflows import cbct
+from protonverify.workflows.prior import Prior
 
 
 def simulate(arguments: Namespace) -> dict[str, Any]:
@@ -24,21 +25,24 @@ def simulate(arguments: Namespace) -> dict[str, Any]:
             target = structures.find(arguments.target)
         day = cbct.simulate_day(ct, target, settings)
         day.save(result.folder)
-        result.record.update(engine=cbct.ENGINE, isocentre_mm=day.scan.geometry.isocentre_mm)
+        result.record.update(isocentre_mm=day.scan.geometry.isocentre_mm)
         result.record["settings"]["target"] = arguments.target
     return result.record
 
 
 def reconstruction_settings(arguments: Namespace) -> cbct.ReconstructionSettings:
-    schedule = settings_from(arguments, Schedule, main_iterations=arguments.iterations)
+    schedule = cbct.SCHEDULES[arguments.engine]
+    if arguments.iterations is not None:
+        schedule = replace(schedule, main_iterations=arguments.iterations)
     return settings_from(arguments, cbct.ReconstructionSettings, schedule=schedule)
 
 
 def reconstruct(arguments: Namespace) -> dict[str, Any]:
     settings = reconstruction_settings(arguments)
-    inputs = {"scan": arguments.scan, "planning": arguments.planning}
+    inputs = {name: vars(arguments)[name] for name in ("scan", "planning", "motion", "alignment")}
     with new_result(arguments.out, arguments.overwrite, "cbct reconstruct", settings, inputs) as result:
-        scanned = cbct.reconstruct_cbct(read_scan(arguments.scan), read_series(arguments.planning), settings)
+        prior = Prior.read(arguments.planning, arguments.motion, arguments.alignment)
+        scanned = cbct.reconstruct_cbct(read_scan(arguments.scan), prior, settings)
         scanned.save(result.folder)
-        result.record.update(engine=cbct.ENGINE, phases=scanned.series.names)
+        result.record.update(engine={"cone_beam": settings.engine}, phases=scanned.series.names)
     return result.record

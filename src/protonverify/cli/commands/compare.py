@@ -1,11 +1,14 @@
 from argparse import Namespace
+from dataclasses import asdict
 from typing import Any
 
 from protonverify.cli.arguments import settings_from
+from protonverify.core.structures import Structures
+from protonverify.io.results import new_result
 from protonverify.io.volumes import read_ct, read_dose, read_structures, read_volume
-from protonverify.metrics.agreement import compare_doses, compare_images
+from protonverify.metrics.agreement import compare_images
 from protonverify.metrics.gamma import GammaCriterion
-from protonverify.workflows.compare import structure_doses
+from protonverify.workflows.compare import Comparison, ComparisonSettings
 
 
 def gamma_criterion(arguments: Namespace) -> GammaCriterion:
@@ -14,13 +17,18 @@ def gamma_criterion(arguments: Namespace) -> GammaCriterion:
 
 
 def dose(arguments: Namespace) -> dict[str, Any]:
-    criterion = gamma_criterion(arguments)
-    doses = read_dose(arguments.reference), read_dose(arguments.evaluated)
-    outcome: dict[str, Any] = {"settings": vars(criterion) | {"normalise": arguments.normalise}}
-    outcome |= compare_doses(*doses, criterion, arguments.normalise).metrics
-    if arguments.structures:
-        outcome["structures"] = structure_doses(*doses, read_structures(arguments.structures))
-    return outcome
+    settings = ComparisonSettings(gamma_criterion(arguments), arguments.normalise)
+    structures = read_structures(arguments.structures) if arguments.structures else Structures({})
+    comparison = Comparison.of(
+        read_dose(arguments.reference), read_dose(arguments.evaluated), settings, structures
+    )
+    metrics = comparison.agreement.metrics | {"structures": comparison.structure_doses()}
+    if arguments.out:
+        inputs = {name: vars(arguments)[name] for name in ("reference", "evaluated", "structures")}
+        with new_result(arguments.out, arguments.overwrite, "compare dose", settings, inputs) as result:
+            comparison.save(result.folder)
+            result.record["metrics"] = metrics
+    return {"settings": asdict(settings), **metrics}
 
 
 def image(arguments: Namespace) -> dict[str, Any]:

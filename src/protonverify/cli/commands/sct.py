@@ -4,6 +4,8 @@ from typing import Any
 from protonverify.cli.arguments import settings_from
 from protonverify.cli.commands.cbct import reconstruction_settings
 from protonverify.cli.commands.compare import gamma_criterion
+from protonverify.core.errors import InputError
+from protonverify.core.structures import Structures
 from protonverify.io.results import new_result
 from protonverify.io.rtplan import read_plan
 from protonverify.io.scan import read_scan
@@ -11,14 +13,15 @@ from protonverify.io.volumes import read_series, read_structures
 from protonverify.workflows import adapt as workflow
 from protonverify.workflows.cbct import ScannedSeries
 from protonverify.workflows.dose import DoseSettings
+from protonverify.workflows.prior import Prior
 from protonverify.workflows.sct import SyntheticCTSettings, synthesise_ct
 
 
 def sct(arguments: Namespace) -> dict[str, Any]:
     settings = SyntheticCTSettings(completed_from_planning=bool(arguments.planning))
-    inputs = {"cbct": arguments.cbct, "planning": arguments.planning}
+    inputs = {name: vars(arguments)[name] for name in ("cbct", "planning", "alignment")}
     with new_result(arguments.out, arguments.overwrite, "sct", settings, inputs) as result:
-        planning = arguments.planning and read_series(arguments.planning)
+        planning = arguments.planning and Prior.read(arguments.planning, None, arguments.alignment).aligned()
         synthetic, card = synthesise_ct(ScannedSeries.read(arguments.cbct), planning, arguments.weights)
         synthetic.save(result.folder)
         result.record.update(weights=card, phases=synthetic.series.names)
@@ -28,19 +31,27 @@ def sct(arguments: Namespace) -> dict[str, Any]:
 def adapt(arguments: Namespace) -> dict[str, Any]:
     settings = workflow.AdaptSettings(
         reconstruction_settings(arguments),
-        settings_from(arguments, DoseSettings, voxel_mm=None),
+        settings_from(arguments, DoseSettings, voxel_mm=arguments.dose_voxel_mm),
         gamma_criterion(arguments),
     )
-    inputs = {name: vars(arguments)[name] for name in ("scan", "planning", "plan", "structures", "reference")}
+    given = ("scan", "cbct", "sct", "planning", "motion", "alignment", "plan", "structures", "reference")
+    if bool(arguments.scan) == bool(arguments.cbct or arguments.sct):
+        raise InputError("Start either from --scan, or from --cbct or --sct.")
+    inputs = {name: vars(arguments)[name] for name in given}
     with new_result(arguments.out, arguments.overwrite, "adapt", settings, inputs) as result:
         adapted = workflow.adapt(
-            read_scan(arguments.scan),
-            read_series(arguments.planning),
+            workflow.Day(
+                arguments.scan and read_scan(arguments.scan),
+                arguments.cbct and ScannedSeries.read(arguments.cbct),
+                arguments.sct and ScannedSeries.read(arguments.sct),
+            ),
+            Prior.read(arguments.planning, arguments.motion, arguments.alignment),
             read_plan(arguments.plan),
-            read_structures(arguments.structures),
+            read_structures(arguments.structures) if arguments.structures else Structures({}),
             settings,
             arguments.reference and read_series(arguments.reference),
             arguments.weights,
         )
         adapted.save(result)
+        result.record["engine"] |= {"cone_beam": arguments.engine} if arguments.scan else {}
     return result.record if arguments.json else workflow.headline(result.record)
