@@ -1,0 +1,1 @@
+"""The Proton-Acoustic Dose module's logic, panel and self-test."""

@@ -1,0 +1,1 @@
+protonverify_build_folder(WITH_GENERIC_TESTS)

@@ -1,0 +1,208 @@
+"""From a scan, a CBCT or a synthetic CT to the day's dose on every phase."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+from protonverify.core.errors import InputError
+from protonverify.core.volume import EXHALE_PHASE
+from protonverify_slicer.display import show_as_ct
+from protonverify_slicer.logic import Logic, SharedParameters
+from protonverify_slicer.parameters import Reference, References, Setting
+from protonverify_slicer.records import add_scan, export_scan, isocentre_mm
+from protonverify_slicer.scene import Node, as_shown, browser_of
+from protonverify_slicer.segmentations import segment_ids
+from protonverify_slicer.series import add_browser, export_series, load_series, nearest_file, phases_of
+from protonverify_slicer.transforms import export_alignment, export_motion
+from protonverify_slicer.views import View, play_in_toolbar, show_views
+from protonverify_slicer.volumes import centre_mm
+from protonverify_slicer.work import Work
+from SyntheticCT4DLib.results import NO_DOSES, load_doses
+
+QUICK = "Quick: 4 phases, 3 mm dose (about 30 s)"
+_STANDARD = {"engine": "fast", "phases": 6, "voxel_mm": 2, "iterations": 2, "dose_voxel_mm": 2, "views": 472}
+
+
+class SyntheticCTParameters(SharedParameters):
+    start = Setting("scan", ("planning", "scan", "cbct", "sct"))
+    planning = References("planning 4D-CT", export_series)
+    scan = Reference("scan", export_scan)
+    cbct = Reference("CBCT", export_series)
+    sct = Reference("synthetic CT", export_series)
+    reference = Reference("reference CT", export_series)
+    motion = Reference("motion")
+    alignment = Reference("alignment")
+    gantry_deg = Setting("190, 230, 270")
+    engine = Setting("fast", ("fast", "rtk"))
+    phases = Setting(6)
+    voxel_mm = Setting(2.0)
+    iterations = Setting(2)
+    dose_voxel_mm = Setting(2.0)
+    views = Setting(472)
+
+    shown_reference = Reference()
+    reference_dose = Reference()
+    todays_dose = Reference()
+    difference = Reference()
+    gamma = Reference()
+
+
+class SyntheticCT4DLogic(Logic):
+    """Stages: plan, simulate (a scan), reconstruct, synthesise, recalculate.
+
+    logic = SyntheticCT4DLogic()
+    logic.load_sample()
+    logic.apply()
+    print(logic.parameters.metrics["average"]["dose"]["gamma_pass_percent"], logic.parameters.sct.GetName())
+    """
+
+    parameters_class = SyntheticCTParameters
+    stages = ("plan", "simulate", "reconstruct", "synthesise", "recalculate")
+    presets: ClassVar = {
+        "Standard: 6 phases (about 1 min)": _STANDARD,
+        QUICK: _STANDARD | {"phases": 4, "dose_voxel_mm": 3, "views": 236},
+        "RTK, 10 iterations (about 30 min)": _STANDARD | {"engine": "rtk", "iterations": 10},
+    }
+
+    @property
+    def patient_node(self) -> Node | None:
+        return next(iter(self.parameters.planning), None)
+
+    def stages_to_apply(self) -> list[str]:
+        """Without a plan, one is made for the target; without that too, it ends at the synthetic CT."""
+        parameters = self.parameters
+        stages = list(self.stages[1 + ("planning", "scan", "cbct", "sct").index(parameters.start) :])
+        if parameters.plan:
+            return stages
+        return ["plan", *stages] if self._has_target() else stages[:-1] or stages
+
+    def _has_target(self) -> bool:
+        return self.parameters.target in segment_ids(self.parameters.structures)
+
+    def _add_sample(self, work: Work) -> None:
+        self._add_phantom(work, "thorax", "planning", lambda _, values: values.update(start="scan"))
+        self._add_scanning(work, "Tumour", ten_phases=True)
+
+    def _add_plan(self, work: Work) -> None:
+        self._add_planning(work, nearest_file(work.file("planning"), EXHALE_PHASE))
+
+    def _add_simulate(self, work: Work) -> None:
+        planning = self.parameters.planning
+        static = bool(planning) and len(phases_of(planning)) == 1
+        self._add_scanning(work, self.parameters.target if self._has_target() else None, static)
+
+    def _add_scanning(self, work: Work, target: str | None, ten_phases: bool) -> None:
+        """With `ten_phases` the CT is static, and the planning 4D-CT that is made from it takes its place."""
+        parameters, folder = self.parameters, work.folder / "day"
+        options = {
+            "ct": work.file("planning"),
+            "structures": target and work.file("structures"),
+            "target": target,
+        }
+        options |= {"views": parameters.views, "phases": parameters.phases, "seed": parameters.seed}
+        work.makes("scan", "day/scan")
+        work.makes("reference", "day/truth")
+        if ten_phases:
+            work.makes("planning", "day/planning")
+
+        def load(_: dict[str, Any], values: dict[str, Any]) -> None:
+            values.update(NO_DOSES, cbct=None, sct=None, scan=add_scan(folder / "scan", "Simulated scan"))
+            values.update(reference=_load_cts(folder / "truth", "True CT", add_browser("True CT")))
+            if ten_phases:
+                values.update(
+                    planning=_load_cts(folder / "planning", "Planning CT", add_browser("Planning CT"))
+                )
+
+        work.add(["cbct", "simulate"], {**options, "out": folder}, 8 + parameters.views / 50, load)
+
+    def _prior_options(self, work: Work) -> dict[str, Any]:
+        planning = self.parameters.planning
+        return {
+            "planning": work.file("planning"),
+            "alignment": work.file_if_any(
+                "alignment", lambda node, stem: export_alignment(node, planning, stem)
+            ),
+        }
+
+    def _add_reconstruct(self, work: Work) -> None:
+        parameters = self.parameters
+        options = {"scan": work.file("scan"), **self._prior_options(work), "engine": self._engine()}
+        options["motion"] = work.file_if_any(
+            "motion", lambda node, stem: export_motion(node, parameters.planning, stem)
+        )
+        options |= {name: getattr(parameters, name) for name in ("phases", "voxel_mm", "iterations")}
+        folder = work.makes("cbct", "cbct")
+
+        def load(_: dict[str, Any], values: dict[str, Any]) -> None:
+            values.update(NO_DOSES, sct=None, cbct=_load_cts(folder, "4D-CBCT", _browser(values)))
+
+        iteration_s = (5 if parameters.engine == "fast" else 180) * (2 / parameters.voxel_mm) ** 3
+        work.add(
+            ["cbct", "reconstruct"], {**options, "out": folder}, 6 + iteration_s * parameters.iterations, load
+        )
+
+    def _add_synthesise(self, work: Work) -> None:
+        options = {"cbct": work.file("cbct"), **(self._prior_options(work) if work.has("planning") else {})}
+        folder = work.makes("sct", "sct")
+
+        def load(_: dict[str, Any], values: dict[str, Any]) -> None:
+            values.update(NO_DOSES, sct=_load_cts(folder, "Synthetic CT", _browser(values)))
+
+        work.add(["sct"], {**options, "out": folder}, 3 + 2.5 * self.parameters.phases, load)
+
+    def _add_recalculate(self, work: Work) -> None:
+        parameters, folder = self.parameters, work.folder / "adapted"
+        options = {"plan": work.file("plan"), "sct": work.file("sct"), **self._prior_options(work)}
+        # A CBCT from before would only be scored, but as if this synthetic CT had come from it.
+        options["cbct"] = work.file("cbct") if "sct" not in work.inputs else None
+        options |= {name: work.file_if_any(name) for name in ("structures", "reference")}
+        options |= {
+            "dose_voxel_mm": parameters.dose_voxel_mm,
+            **self._dose_options(),
+            **self._gamma_options(),
+        }
+        target, criterion = parameters.target, self._gamma_title()
+
+        def load(outcome: dict[str, Any], values: dict[str, Any]) -> None:
+            if "sct" not in values:  # the views play it in step with its doses
+                values.update(sct=_load_cts(folder / "sct", "Synthetic CT", _browser(values)))
+            against, structures = options["reference"] or options["planning"], work.inputs.get("structures")
+            values.update(
+                load_doses(folder, outcome, against, _browser(values), structures, target, criterion)
+            )
+
+        work.add(["adapt"], {**options, "out": folder}, 4 + 2 * parameters.phases, load)
+
+    def show(self) -> None:
+        parameters = self.parameters
+        if not (given := self.patient_node or parameters.cbct):
+            return
+        ct, cbct, sct = (node and as_shown(node) for node in (given, parameters.cbct, parameters.sct))
+        if not ct.IsA("vtkMRMLScalarVolumeNode"):
+            raise InputError(f"'{ct.GetName()}' is not shown. Add it to a browser in the Sequences module.")
+        middle_mm = isocentre_mm(parameters.plan) if parameters.plan else centre_mm(ct)
+        images = [View("CBCT", cbct or sct), View("Synthetic CT", sct)]
+        if parameters.gamma:
+            reference = parameters.shown_reference
+            views = [
+                View("Reference", reference, parameters.reference_dose),
+                View("Today", sct, parameters.todays_dose),
+                View("Difference", sct, parameters.difference, 0.75),
+                *images,
+                View("Gamma", sct, parameters.gamma, 0.85),
+            ]
+            show_views(views, middle_mm, 340, (), parameters.charts, parameters.table)
+        elif cbct:
+            show_views(images if sct else [View("Planning", ct), images[0]], middle_mm, 400)
+        else:
+            show_views([View("Planning", ct)] * 2, middle_mm, 400, ("Coronal", "Axial"))
+        play_in_toolbar(browser_of(sct or cbct or ct))
+
+
+def _browser(values: dict[str, Any]) -> Node:
+    """One for all that a run makes of the day, so that those play together."""
+    made = next(filter(None, map(values.get, ("cbct", "sct"))), None)
+    return browser_of(made) if made else add_browser("Today")
+
+
+def _load_cts(folder: Path, name: str, browser: Node) -> Node:
+    return show_as_ct(load_series(folder, name, browser), "thorax")

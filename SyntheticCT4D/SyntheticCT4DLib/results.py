@@ -1,0 +1,94 @@
+"""The doses of a saved adaptation as sequences, plots and a table."""
+
+from pathlib import Path
+from typing import Any
+
+from protonverify.core.volume import Volume
+from protonverify.io.images import read_image
+from protonverify.io.phases import phase_files
+from protonverify_slicer import display
+from protonverify_slicer.charts import add_charts, add_table
+from protonverify_slicer.scene import Node
+from protonverify_slicer.series import add_sequence, nearest_file
+from protonverify_slicer.volumes import add_volume, cropped, dose_unit, highest, read_as_stored
+
+# New images outdate the doses that were calculated before.
+NO_DOSES: dict[str, Any] = {
+    **dict.fromkeys(("shown_reference", "reference_dose", "todays_dose", "difference", "gamma", "table")),
+    "charts": [],
+    "metrics": {},
+    "summary": "",
+}
+
+
+def load_doses(
+    folder: Path,
+    record: dict[str, Any],
+    reference_folder: Path,
+    browser: Node,
+    structures: Node | None,
+    target: str,
+    criterion: str,
+) -> dict[str, Any]:
+    """The new values of the parameters."""
+    phases, files = phase_files(folder / "sct", (".nrrd",))
+    metrics, against = record["metrics"], record["compared_with"]
+
+    def read(name: str, part: str) -> Volume:
+        return cropped(read_image(folder / "dose" / name / f"{part}.nrrd"), -1 if part == "gamma" else 0)
+
+    def played(part: str, name: str) -> Node:
+        return add_sequence(
+            {p: read(file.stem, part) for p, file in zip(phases, files, strict=True)}, name, browser
+        )
+
+    reference_dose = played("reference_dose", f"Dose on the {against}")
+    full_gy = highest(reference_dose)
+    average_ct = add_volume(read_as_stored(folder / "sct" / "average.nrrd"), "Average synthetic CT")
+    display.show_as_ct(average_ct, "thorax")
+    display.show_as_dose(add_volume(read("average", "dose"), "Dose on the average synthetic CT"), full_gy)
+    references = {phase: read_as_stored(nearest_file(reference_folder, phase)) for phase in phases}
+    passed = [one["dose"]["gamma_pass_percent"] for one in metrics.values()]
+    outside = max(one["dose_outside_scan_percent"] for one in metrics.values())
+    return {
+        "shown_reference": display.show_as_ct(
+            add_sequence(references, f"Matching {against}", browser), "thorax"
+        ),
+        "reference_dose": display.show_as_dose(reference_dose, full_gy),
+        "todays_dose": display.show_as_dose(played("dose", "Dose on the synthetic CT"), full_gy),
+        "difference": display.show_as_difference(played("difference", "Dose difference")),
+        "gamma": display.show_as_gamma(played("gamma", "Gamma")),
+        "charts": add_charts(
+            folder / "dose" / "average", dose_unit(reference_dose), structures, " on the average CT"
+        ),
+        "table": _metrics_table(metrics, target),
+        "metrics": metrics,
+        "summary": f"{criterion} against the {against}: {min(passed):.1f} to {max(passed):.1f}% pass. "
+        f"{outside:.1f}% of the dose lies outside the scan, on planning anatomy.",
+    }
+
+
+def _metrics_table(metrics: dict[str, Any], target: str) -> Node:
+    columns: dict[str, tuple[str, ...]] = {
+        "Gamma, %": ("dose", "gamma_pass_percent"),
+        "sCT MAE, HU": ("sct", "mae_hu"),
+        "CBCT MAE, HU": ("cbct", "mae_hu"),
+    }
+    for name in sorted(metrics["average"]["structures"], key=lambda name: name != target):
+        point, title = ("d98_gy", "D98") if name == target else ("mean_gy", "mean")
+        columns[f"{name} {title}, Gy"] = ("structures", name, "evaluated", point)
+        columns[f"{name} ref., Gy"] = ("structures", name, "reference", point)
+    rows = [
+        [
+            name.replace("phase_", "") + "%" * (name != "average"),
+            *(_at(one, keys) for keys in columns.values()),
+        ]
+        for name, one in metrics.items()
+    ]
+    return add_table("Metrics", ["Phase", *columns], rows)
+
+
+def _at(nested: Any, keys: tuple[str, ...]) -> Any:
+    for key in keys:
+        nested = (nested or {}).get(key)
+    return nested

@@ -1,0 +1,249 @@
+"""What both Logic classes do: run stages in a child process, and bring the results into the scene."""
+
+import atexit
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import qt
+import slicer
+from slicer.ScriptedLoadableModule import ScriptedLoadableModuleLogic
+
+from protonverify.core.errors import InputError
+from protonverify.core.volume import Volume
+from protonverify.io.images import read_segments
+from protonverify_slicer.dependencies import ensure_dependencies, ensure_engine
+from protonverify_slicer.display import show_as_ct
+from protonverify_slicer.identity import patient_of
+from protonverify_slicer.importing import import_file, rt_files_in_database
+from protonverify_slicer.job import Job
+from protonverify_slicer.parameters import Parameters, Reference, References, Setting
+from protonverify_slicer.records import add_plan, export_plan
+from protonverify_slicer.scene import Node, as_shown, filed
+from protonverify_slicer.segmentations import add_segmentation, export_structures
+from protonverify_slicer.volumes import add_volume, read_as_stored
+from protonverify_slicer.work import Loader, Work
+
+POLL_MS = 100
+# Messages name the command line's options.
+_IN_THE_PANEL = {
+    "give --beam-model generic": "tick 'Generic beam model for any plan' under Advanced",
+    "compare their shapes with --normalise": "tick 'Compare shapes only' under Advanced",
+}
+
+
+class SharedParameters(Parameters):
+    structures = Reference("structures", export_structures)
+    target = Setting("")
+    plan = Reference("plan", export_plan)
+    dose_gy = Setting(2.0)
+    generic_beam_model = Setting(False)
+    seed = Setting(0)
+    gamma_percent = Setting(3.0)
+    gamma_mm = Setting(3.0)
+
+    metrics = Setting({})
+    summary = Setting("")
+    table = Reference()
+    charts = References()
+
+
+class Logic(ScriptedLoadableModuleLogic):
+    """A subclass names its parameters and presets, and has a method `_add_<stage>` for each stage."""
+
+    parameters_class: ClassVar[type[Parameters]]
+    presets: ClassVar[dict[str, dict[str, Any]]]
+    stages: ClassVar[tuple[str, ...]]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.job: Job | None = None  # the latest
+        self.listeners: list[Callable[[], None]] = []  # called as a job goes on, and when it ends
+        self._timer = qt.QTimer()
+        self._timer.interval = POLL_MS
+        self._timer.connect("timeout()", self._poll)
+
+    @property
+    def parameters(self) -> Any:
+        return self.parameters_class(self.getParameterNode())
+
+    @property
+    def running(self) -> bool:
+        return self.job is not None and self.job.state == "running"
+
+    @property
+    def patient_node(self) -> Node | None:
+        """The CT, under whose study results are filed."""
+        raise NotImplementedError
+
+    def stages_to_apply(self) -> list[str]:
+        raise NotImplementedError
+
+    def show(self) -> None:
+        """Lay out the latest results."""
+        raise NotImplementedError
+
+    def use_preset(self, name: str) -> None:
+        self.parameters.update(**self.presets[name])
+
+    def import_file(self, path: str | Path) -> Node:
+        """Load an RT Ion Plan, RTDOSE, RTSTRUCT, RF file or scan, and choose it as that input."""
+        with filed(self.patient_node):
+            name, node = import_file(Path(path))
+        if name in self.parameters.declared():
+            setattr(self.parameters, name, node)
+        return node
+
+    def files_in_dicom_database(self) -> dict[str, Path]:
+        """The plans, doses and structures that `import_file` can take; the CT's patient's, if it has one."""
+        return rt_files_in_database(patient_of(self.patient_node).id if self.patient_node else "")
+
+    def load_sample(self, blocking: bool = True) -> Job:
+        """Make a phantom case, and choose it for the inputs."""
+        return self._start(["sample"], blocking)
+
+    def apply(self, blocking: bool = True) -> Job:
+        """Run every stage from `parameters.start` on."""
+        return self._start(self.stages_to_apply(), blocking)
+
+    def run(self, *stages: str, blocking: bool = True) -> Job:
+        """Run only these stages. Blocking, a failure raises InputError; otherwise see the job's state."""
+        if not stages or not set(stages) <= set(self.stages):
+            raise InputError(f"Choose stages from: {', '.join(self.stages)}.")
+        return self._start(sorted(stages, key=self.stages.index), blocking)
+
+    def cancel(self, *_: Any) -> None:
+        if self.job and self.running:
+            self.job.cancel()
+            self._end()
+
+    def _start(self, stages: list[str], blocking: bool) -> Job:
+        if self.running:
+            raise InputError("A calculation is running. Wait for it, or cancel it.")
+        self.parameters.require_readable()
+        ensure_dependencies()
+        work = Work(self.parameters)
+        try:
+            for stage in stages:
+                getattr(self, f"_add_{stage}")(work)
+            work.require_one_patient(bool(self.patient_node and self._is_registered()))
+            job = Job(work.commands, work.folder)
+        except BaseException:
+            work.remove()
+            raise
+        self.job, self._work, self._beside = job, work, None if "sample" in stages else self.patient_node
+        self._closing = slicer.mrmlScene.AddObserver(slicer.mrmlScene.StartCloseEvent, self.cancel)
+        atexit.register(self.cancel)
+        self._timer.start()
+        self._poll()
+        while blocking and job.state == "running":
+            slicer.app.processEvents()
+            time.sleep(POLL_MS / 4000)
+            self._poll()
+        if blocking and job.state != "finished":
+            raise InputError(job.error or "The calculation was cancelled.")
+        return job
+
+    def _is_registered(self) -> bool:
+        node = as_shown(self.patient_node)
+        return node.IsA("vtkMRMLTransformableNode") and node.GetParentTransformNode() is not None
+
+    def _poll(self) -> None:
+        if not (self.job and self.running):
+            return
+        self.job.poll()
+        if self.running:
+            for listener in self.listeners:
+                listener()
+            return
+        try:
+            if self.job.state == "finished":
+                self._load(self.job)
+        except Exception as error:
+            self.job.state, self.job.error = "failed", f"The results could not be loaded: {error}"
+            raise
+        finally:
+            self._end()
+
+    def _load(self, job: Job) -> None:
+        values: dict[str, Any] = {}
+        title = self.moduleName
+        with (
+            filed(self._beside, f"{title} results")
+            if self._beside
+            else filed(None, subject=f"{title} phantom")
+        ):
+            for load, outcome in zip(self._work.loaders, job.outcomes, strict=True):
+                load(outcome, values)
+        self.parameters.update(**values)
+        self.show()
+
+    def _end(self) -> None:
+        assert self.job
+        self._timer.stop()
+        slicer.mrmlScene.RemoveObserver(self._closing)
+        atexit.unregister(self.cancel)
+        self.job.error = self._work.in_words(self.job.error)
+        for option, control in _IN_THE_PANEL.items():
+            self.job.error = self.job.error.replace(option, control)
+        self._work.remove()
+        for listener in self.listeners:
+            listener()
+
+    def _engine(self) -> str:
+        ensure_engine(self.parameters.engine)
+        return self.parameters.engine
+
+    def _add_phantom(self, work: Work, site: str, ct_name: str, load_more: Loader) -> None:
+        """The CT becomes the parameter `ct_name`, and nothing of the case before stays chosen."""
+        folder = work.makes(ct_name, "phantom/ct.nrrd").parent
+        work.makes("structures", "phantom/structures.seg.nrrd")
+
+        def load(outcome: dict[str, Any], values: dict[str, Any]) -> None:
+            masks, grid = read_segments(folder / "structures.seg.nrrd")
+            values.update(
+                {name: None for name, one in self.parameters.declared().items() if isinstance(one, Reference)}
+            )
+            values.update(metrics={}, summary="")
+            values.update(
+                {
+                    ct_name: show_as_ct(
+                        add_volume(read_as_stored(folder / "ct.nrrd"), f"{site.capitalize()} CT"), site
+                    )
+                },
+                structures=add_segmentation(
+                    {name: Volume(mask, grid) for name, mask in masks.items()}, "Structures"
+                ),
+                target=outcome["target"],
+                plan=add_plan(folder / "plan.dcm", "Plan"),
+            )
+            load_more(outcome, values)
+
+        work.add(["phantom", site], {"seed": self.parameters.seed, "out": folder}, 8, load)
+
+    def _add_planning(self, work: Work, ct: Path) -> None:
+        parameters = self.parameters
+        structures, path = work.file("structures"), work.makes("plan", "plan.dcm")
+        try:
+            gantry_deg = list(map(float, parameters.gantry_deg.replace(";", ",").replace(",", " ").split()))
+        except ValueError:
+            gantry_deg = []
+        if not (gantry_deg and parameters.target):
+            raise InputError("To make a plan, choose the target, and give gantry angles such as 90, 270.")
+        options = {"ct": ct, "structures": structures, "target": parameters.target, "gantry": gantry_deg}
+        work.add(
+            ["plan"],
+            {**options, "dose_gy": parameters.dose_gy, "out": path},
+            3 * len(gantry_deg),
+            lambda _, values: values.update(plan=add_plan(path, "Plan")),
+        )
+
+    def _dose_options(self) -> dict[str, Any]:
+        return {"beam_model": "generic" if self.parameters.generic_beam_model else None}
+
+    def _gamma_title(self) -> str:
+        return f"Gamma {self.parameters.gamma_percent:g}%/{self.parameters.gamma_mm:g} mm"
+
+    def _gamma_options(self) -> dict[str, Any]:
+        return {"gamma": [self.parameters.gamma_percent, self.parameters.gamma_mm]}

@@ -1,0 +1,115 @@
+"""Plans, RF and scans, for which Slicer has no node type, as nodes that are saved with the scene."""
+
+import base64
+import json
+from dataclasses import asdict, replace
+from io import BytesIO
+from pathlib import Path
+
+import numpy as np
+import pydicom
+import slicer
+
+from protonverify.acoustics.probe import Pose, Probe, Recording
+from protonverify.core.errors import InputError
+from protonverify.core.grid import Grid, Vector, vector
+from protonverify.core.patient import Patient
+from protonverify.core.volume import Volume
+from protonverify.io.images import write_image
+from protonverify.io.rtplan import read_plan
+from protonverify.io.scan_files import GEOMETRY_FILE, PROJECTIONS_FILE, SCAN_FILE, require_scan_files
+from protonverify_slicer.identity import with_identity
+from protonverify_slicer.scene import KIND, Node, add_node
+from protonverify_slicer.volumes import add_volume, read_as_stored, volume_of
+
+_RECORDING = "ProtonVerify.Recording"
+
+
+def _require_kind(node: Node, kind: str) -> None:
+    if node.GetAttribute(KIND) != kind:
+        raise InputError(f"'{node.GetName()}' is no {kind} from this module. Load one with Import.")
+
+
+def add_plan(path: Path, name: str) -> Node:
+    """The DICOM file itself, in base 64, so that nothing of it is lost."""
+    patient = read_plan(path).patient
+    node = add_node("vtkMRMLTextNode", name)
+    node.SetAttribute(KIND, "plan")
+    node.SetText(base64.encodebytes(path.read_bytes()).decode())
+    node.SetForceCreateStorageNode(True)
+    return with_identity(node, patient)
+
+
+def _plan_bytes(node: Node) -> bytes:
+    _require_kind(node, "plan")
+    return base64.b64decode(node.GetText())
+
+
+def export_plan(node: Node, stem: Path) -> Path:
+    (path := stem.with_suffix(".dcm")).write_bytes(_plan_bytes(node))
+    return path
+
+
+def isocentre_mm(plan: Node) -> Vector:
+    beams = pydicom.dcmread(BytesIO(_plan_bytes(plan)), force=True).IonBeamSequence
+    beam = next(beam for beam in beams if beam.get("TreatmentDeliveryType") != "SETUP")
+    return vector(list(beam.IonControlPointSequence[0].IsocenterPosition))
+
+
+def add_rf(path: Path, name: str) -> Node:
+    """A volume whose slices are the array at each sample."""
+    from protonverify.io.rf import read_rf  # h5py is installed on first use
+
+    recording = read_rf(path)
+    probe = recording.probe
+    values = recording.rf.T.reshape(probe.samples, probe.elements_across, probe.elements_across)
+    node = add_volume(Volume(values, Grid.centred(values.shape, (probe.pitch_mm, probe.pitch_mm, 0.3))), name)
+    stated = {
+        "probe": asdict(probe),
+        "pose": asdict(recording.pose),
+        "sensitivity": recording.sensitivity_per_pa,
+    }
+    node.SetAttribute(KIND, "RF")
+    node.SetAttribute(_RECORDING, json.dumps(stated))
+    return with_identity(node, recording.patient)
+
+
+def recording_of(node: Node) -> Recording:
+    _require_kind(node, "RF")
+    stated, values = json.loads(node.GetAttribute(_RECORDING)), slicer.util.arrayFromVolume(node)
+    probe = Probe(**stated["probe"])
+    return Recording(
+        np.reshape(values, (len(values), -1)).T,
+        replace(probe, box_shape=tuple(probe.box_shape)),
+        Pose(*map(vector, stated["pose"].values())),
+        stated["sensitivity"],
+    )
+
+
+def export_rf(node: Node, stem: Path) -> Path:
+    from protonverify.io.rf import write_rf
+
+    write_rf(path := stem.with_suffix(".h5"), recording_of(node))
+    return path
+
+
+def add_scan(folder: Path, name: str) -> Node:
+    """A volume whose slices are the projections, with the scan's other two files as attributes."""
+    require_scan_files(folder)
+    node = add_volume(read_as_stored(folder / PROJECTIONS_FILE), name)
+    node.SetAttribute(KIND, "scan")
+    for file in (GEOMETRY_FILE, SCAN_FILE):
+        node.SetAttribute(f"ProtonVerify.{file}", base64.b64encode((folder / file).read_bytes()).decode())
+    frame_uid = json.loads((folder / SCAN_FILE).read_bytes()).get("frame_of_reference_uid", "")
+    return with_identity(node, Patient(frame_of_reference_uid=frame_uid))
+
+
+def export_scan(node: Node, folder: Path) -> Path:
+    _require_kind(node, "scan")
+    if node.GetParentTransformNode():
+        raise InputError(f"'{node.GetName()}' holds projections, which a transform cannot move. Remove it.")
+    folder.mkdir()
+    write_image(folder / PROJECTIONS_FILE, volume_of(node, 0))
+    for file in (GEOMETRY_FILE, SCAN_FILE):
+        (folder / file).write_bytes(base64.b64decode(node.GetAttribute(f"ProtonVerify.{file}")))
+    return folder
