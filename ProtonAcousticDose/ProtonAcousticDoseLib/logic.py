@@ -3,9 +3,10 @@
 from dataclasses import astuple
 from typing import Any, ClassVar
 
-from ProtonAcousticDoseLib.probe import add_probe, move_probe, pose_of
+from ProtonAcousticDoseLib.probe import add_probe, move_probe, pose_of, show_handles
 from protonverify.acoustics.probe import Pose, Probe
 from protonverify.core.errors import InputError
+from protonverify.core.grid import Array
 from protonverify.core.structures import centroid_mm
 from protonverify.io.images import read_image
 from protonverify_slicer import display
@@ -16,7 +17,15 @@ from protonverify_slicer.records import add_rf, export_rf, isocentre_mm, recordi
 from protonverify_slicer.scene import Node, filed
 from protonverify_slicer.segmentations import mask_of, segment_ids
 from protonverify_slicer.views import View, show_views
-from protonverify_slicer.volumes import add_volume, centre_mm, cropped, export_ct, export_dose, highest
+from protonverify_slicer.volumes import (
+    add_volume,
+    centre_mm,
+    cropped,
+    dose_unit,
+    export_ct,
+    export_dose,
+    highest,
+)
 from protonverify_slicer.work import Work
 
 _ROWS = {
@@ -24,7 +33,7 @@ _ROWS = {
     "compared_percent": "Dose region measured, %",
     "rmse_gy": "RMSE, Gy",
     "rmse": "RMSE, of maximum",
-    "me_gy": "Mean error, Gy",
+    "me_gy": "Reference - measured, Gy",
     "dice_50": "Dice, 50% isodose",
     "dice_90": "Dice, 90% isodose",
 }
@@ -63,8 +72,8 @@ class ProtonAcousticDoseLogic(Logic):
     stages = ("plan", "dose", "simulate", "reconstruct", "compare")
     presets: ClassVar = {
         "Standard (about 20 s)": {"iterations": 4, "engine": "fast"},
-        "Up to 10 iterations (about 30 s)": {"iterations": 10, "engine": "fast"},
-        "RF from k-Wave (about 4 min)": {"iterations": 4, "engine": "kwave"},
+        "10 iterations (about 30 s)": {"iterations": 10, "engine": "fast"},
+        "k-Wave (about 4 min)": {"iterations": 4, "engine": "kwave"},
     }
 
     @property
@@ -186,7 +195,9 @@ class ProtonAcousticDoseLogic(Logic):
             values.update(
                 gamma=display.show_as_gamma(gamma),
                 difference=display.show_as_difference(difference),
-                charts=add_charts(folder, "relative" if normalise else "Gy", now.get("structures")),
+                charts=add_charts(
+                    folder, "relative" if normalise else dose_unit(now["dose"]), now.get("structures")
+                ),
                 table=_metrics_table(outcome),
                 metrics=values.get("metrics", {}) | outcome,
                 summary=f"{criterion}: {outcome['gamma_pass_percent']:.1f}% pass inside the imaged box"
@@ -196,31 +207,38 @@ class ProtonAcousticDoseLogic(Logic):
 
         work.add(["compare", "dose", *doses], {**options, "out": folder}, 2, load)
 
+    def show_probe(self) -> None:
+        """From the side and from the feet, with its handles."""
+        parameters = self.parameters
+        show_handles(parameters.probe, True)
+        if parameters.ct:
+            view = View("Probe", parameters.ct, parameters.dose)
+            show_views([view, view], self._aim_mm(), 340, ("Sagittal", "Axial"))
+
     def show(self) -> None:
         parameters = self.parameters
-        if not (ct := parameters.ct):
-            return
-        aim_mm = centre_mm(ct)
-        if parameters.probe:
-            aim_mm = Probe().box(pose_of(parameters.probe)).centre_mm
-        dose, measured = (
-            View("Reference", ct, parameters.dose),
-            View("Measured", ct, parameters.measured_dose),
-        )
-        if parameters.gamma:
+        ct = parameters.ct
+        show_handles(parameters.probe, False)  # they would lie over the dose in every slice
+        measured = View("Measured", ct, parameters.measured_dose)
+        if not (ct and parameters.measured_dose):
+            self.show_probe()
+        elif not parameters.gamma:
+            show_views([measured, View("Pressure", ct, parameters.pressure)], self._aim_mm(), 240)
+        else:
             maps = [
-                View("Difference", ct, parameters.difference, 0.85),
+                View("Difference", ct, parameters.difference, 1),
                 View("Gamma", ct, parameters.gamma, 0.85),
             ]
-            show_views([dose, measured, *maps], aim_mm, 240, (), parameters.charts, parameters.table)
-        elif parameters.measured_dose:
-            show_views([measured, View("Pressure", ct, parameters.pressure)], aim_mm, 240)
-        else:
-            show_views([dose, dose], aim_mm, 320, ("Sagittal", "Axial"))
+            views = [View("Reference", ct, parameters.dose), measured, *maps]
+            show_views(views, self._aim_mm(), 240, (), parameters.charts, parameters.table)
+
+    def _aim_mm(self) -> Array:
+        probe = self.parameters.probe
+        return Probe().box(pose_of(probe)).centre_mm if probe else centre_mm(self.parameters.ct)
 
 
 # A new dose or RF outdates whatever was compared before.
-_NO_COMPARISON = {
+_NO_COMPARISON: dict[str, Any] = {
     "gamma": None,
     "difference": None,
     "table": None,

@@ -53,6 +53,11 @@ def add_probe(pose: Pose) -> Node:
     return plane
 
 
+def show_handles(plane: Node | None, shown: bool) -> None:
+    if plane and plane.GetDisplayNode():
+        plane.GetDisplayNode().SetHandlesInteractive(shown)
+
+
 def draw_box(plane: Node) -> None:
     if not (model := plane.GetNodeReference(_BOX)):
         return

@@ -16,11 +16,12 @@ class ProtonAcousticDoseWidget(Panel):
     def setup(self) -> None:
         super().setup()
         self.connect(self.ui.placeProbeButton, "clicked()", self._place_probe)
+        self.connect(self.ui.adjustProbeButton, "clicked()", self.logic.show_probe)
         self.connect(self.ui.target, "activated(int)", self._place_first_probe)
 
     def _place_probe(self) -> None:
         self.logic.place_probe()
-        self.logic.show()
+        self.logic.show_probe()
 
     def _place_first_probe(self) -> None:
         if not self.logic.parameters.probe:

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any, ClassVar
 
-from protonverify.core.errors import InputError
 from protonverify.core.volume import EXHALE_PHASE
 from protonverify_slicer.display import show_as_ct
 from protonverify_slicer.logic import Logic, SharedParameters
@@ -18,7 +17,7 @@ from protonverify_slicer.volumes import centre_mm
 from protonverify_slicer.work import Work
 from SyntheticCT4DLib.results import NO_DOSES, load_doses
 
-QUICK = "Quick: 4 phases, 3 mm dose (about 30 s)"
+QUICK = "Quick (about 30 s)"
 _STANDARD = {"engine": "fast", "phases": 6, "voxel_mm": 2, "iterations": 2, "dose_voxel_mm": 2, "views": 472}
 
 
@@ -58,9 +57,9 @@ class SyntheticCT4DLogic(Logic):
     parameters_class = SyntheticCTParameters
     stages = ("plan", "simulate", "reconstruct", "synthesise", "recalculate")
     presets: ClassVar = {
-        "Standard: 6 phases (about 1 min)": _STANDARD,
+        "Standard (about 1 min)": _STANDARD,
         QUICK: _STANDARD | {"phases": 4, "dose_voxel_mm": 3, "views": 236},
-        "RTK, 10 iterations (about 30 min)": _STANDARD | {"engine": "rtk", "iterations": 10},
+        "RTK (about 30 min)": _STANDARD | {"engine": "rtk", "iterations": 10},
     }
 
     @property
@@ -174,28 +173,29 @@ class SyntheticCT4DLogic(Logic):
 
     def show(self) -> None:
         parameters = self.parameters
-        if not (given := self.patient_node or parameters.cbct):
+        shown = (node and as_shown(node) for node in (self.patient_node, parameters.cbct, parameters.sct))
+        ct, cbct, sct = (node if node and node.IsA("vtkMRMLScalarVolumeNode") else None for node in shown)
+        if not (latest := sct or cbct or ct):
             return
-        ct, cbct, sct = (node and as_shown(node) for node in (given, parameters.cbct, parameters.sct))
-        if not ct.IsA("vtkMRMLScalarVolumeNode"):
-            raise InputError(f"'{ct.GetName()}' is not shown. Add it to a browser in the Sequences module.")
-        middle_mm = isocentre_mm(parameters.plan) if parameters.plan else centre_mm(ct)
-        images = [View("CBCT", cbct or sct), View("Synthetic CT", sct)]
+        middle_mm = centre_mm(latest)
+        if parameters.plan:
+            middle_mm[1:] = isocentre_mm(parameters.plan)[1:]
+        images = [View("CBCT", cbct) if cbct else View("Planning", ct or latest), View("Synthetic CT", sct)]
         if parameters.gamma:
             reference = parameters.shown_reference
             views = [
                 View("Reference", reference, parameters.reference_dose),
                 View("Today", sct, parameters.todays_dose),
-                View("Difference", sct, parameters.difference, 0.75),
+                View("Difference", sct, parameters.difference, 1),
                 *images,
                 View("Gamma", sct, parameters.gamma, 0.85),
             ]
             show_views(views, middle_mm, 340, (), parameters.charts, parameters.table)
-        elif cbct:
-            show_views(images if sct else [View("Planning", ct), images[0]], middle_mm, 400)
+        elif sct:
+            show_views(images, middle_mm, 400)
         else:
-            show_views([View("Planning", ct)] * 2, middle_mm, 400, ("Coronal", "Axial"))
-        play_in_toolbar(browser_of(sct or cbct or ct))
+            show_views([images[0]] * 2, middle_mm, 400, ("Coronal", "Axial"))
+        play_in_toolbar(browser_of(latest))
 
 
 def _browser(values: dict[str, Any]) -> Node:

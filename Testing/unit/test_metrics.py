@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from protonverify.core.grid import Grid
+from protonverify.core.sampling import box_mask
 from protonverify.core.volume import Dose, DoseKind, Volume
 from protonverify.metrics.agreement import compare_doses, compare_images
 from protonverify.metrics.dvh import DoseVolumeHistogram
@@ -51,6 +52,15 @@ def test_unmeasured_dose_is_left_out_and_its_share_is_reported():
     )
     metrics = compare_doses(reference, measured, GammaCriterion()).metrics
     assert (metrics["rmse_gy"], metrics["gamma_pass_percent"], metrics["compared_percent"]) == (0, 100, 50)
+
+
+def test_the_zeros_around_a_measured_box_do_not_leak_into_it():
+    box = Grid.centred((20, 20, 20), 2, (1.5, 0, 0))
+    measured = Dose(box_mask(box, GRID).astype(np.float32), GRID, measured=box)
+    fine = GRID.with_spacing(0.7)
+    assert (
+        compare_doses(Dose(np.ones(fine.shape), fine), measured, GammaCriterion()).metrics["rmse_gy"] < 1e-5
+    )
 
 
 def test_doses_that_lie_apart_are_refused():

@@ -37,11 +37,7 @@ def add_table(name: str, header: list[str], rows: list[list[Any]]) -> Node:
 
 
 def _add_chart(
-    title: str,
-    axis_titles: tuple[str, str],
-    columns: dict[str, Array],
-    colours: dict[str, Any],
-    reference: str,
+    title: str, axis_titles: tuple[str, str], columns: dict[str, Array], colours: dict[str, Any]
 ) -> Node:
     """The first column is x. Each name in `colours` gets a solid curve, and a dashed one for reference."""
     table = add_node("vtkMRMLTableNode", f"{title} values")
@@ -54,7 +50,7 @@ def _add_chart(
         size_setter(11)
     chart.SetTitleFontSize(13)
     for name, colour in colours.items():
-        for role, label in (("evaluated", name), ("reference", f"{name}, {reference}")):
+        for role, label in (("evaluated", name), ("reference", f"{name}, ref.")):
             series = slicer.mrmlScene.AddNewNodeByClass("vtkMRMLPlotSeriesNode", label)
             series.SetAndObserveTableNodeID(table.GetID())
             series.SetXColumnName(next(iter(columns)))
@@ -71,9 +67,7 @@ def add_charts(folder: Path, unit: str, structures: Node | None, suffix: str = "
     """The profiles, and the DVH of the structures with the highest mean dose."""
     dose_axis, histograms = f"Dose, {unit}", read_columns(folder / "dvh.csv")
     profiles = read_columns(folder / "profiles.csv")
-    charts = [
-        _add_chart(f"Profiles{suffix}", ("Offset, mm", dose_axis), profiles, _DIRECTION_COLOURS, "ref.")
-    ]
+    charts = [_add_chart(f"Profiles{suffix}", ("Offset, mm", dose_axis), profiles, _DIRECTION_COLOURS)]
     names = [title.removeprefix("reference: ") for title in histograms if title.startswith("reference: ")]
     names.sort(key=lambda name: -histograms[f"reference: {name}"].sum())
     ids = segment_ids(structures)
@@ -84,5 +78,8 @@ def add_charts(folder: Path, unit: str, structures: Node | None, suffix: str = "
         for name in names[:PLOTTED_STRUCTURES]
     }
     if colours:
-        charts.insert(0, _add_chart(f"DVH{suffix}", (dose_axis, "Volume, %"), histograms, colours, "ref."))
+        dvh = _add_chart(f"DVH{suffix}", (dose_axis, "Volume, %"), histograms, colours)
+        dvh.SetXAxisRangeAuto(False)
+        dvh.SetXAxisRange(0, 1.6 * histograms["dose"][-1])  # leaves room for the legend
+        charts.insert(0, dvh)
     return charts

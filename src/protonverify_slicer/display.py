@@ -38,7 +38,8 @@ def _palette(name: str) -> Node:
         for channel in np.transpose(list(stops.values()))
     ]
     for n, colour in enumerate(zip(*channels, strict=True)):
-        node.SetColor(n, str(n), *colour, 1)
+        # Small differences are see-through.
+        node.SetColor(n, str(n), *colour, min(abs(n - 127.5) / 40, 1) if name == "difference" else 1)
     return node
 
 

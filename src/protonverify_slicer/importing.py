@@ -55,7 +55,8 @@ def import_file(path: Path) -> tuple[str, Node]:
 
 def rt_files_in_database(patient_id: str = "") -> dict[str, Path]:
     """By a description for the user; only the patient's, if there is an ID."""
-    database, found = getattr(slicer, "dicomDatabase", None), {}
+    database = getattr(slicer, "dicomDatabase", None)
+    found: dict[str, Path] = {}
     if not (database and database.isOpen):
         raise InputError(
             "Slicer has no DICOM database open. Create one in the DICOM module, or import a file."

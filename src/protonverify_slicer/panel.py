@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -42,6 +43,9 @@ class Panel(ScriptedLoadableModuleWidget, slicer.util.VTKObservationMixin):
         super().setup()
         self.logic: Any = self.logic_class()
         self._refreshing, self._reported, self._message = False, None, ""
+        self._later = qt.QTimer()
+        self._later.setSingleShot(True)
+        self._later.connect("timeout()", self.refresh)
         form = slicer.util.loadUI(self.resourcePath(f"UI/{self.moduleName}.ui"))
         form.layout().insertWidget(
             form.layout().count() - 1, slicer.util.loadUI(str(Path(__file__).with_name("run.ui")))
@@ -65,15 +69,17 @@ class Panel(ScriptedLoadableModuleWidget, slicer.util.VTKObservationMixin):
             self.connect(
                 getattr(ui, f"{stage}Button"),
                 "clicked()",
-                lambda one=stage: self.logic.run(one, blocking=False),
+                partial(self.logic.run, stage, blocking=False),
             )
         self.logic.listeners.append(self._show_job)
         for event in (slicer.mrmlScene.EndCloseEvent, slicer.mrmlScene.EndImportEvent):
             self.addObserver(slicer.mrmlScene, event, self._scene_replaced)
+        self.addObserver(slicer.mrmlScene, slicer.mrmlScene.NodeRemovedEvent, self._node_removed)
         self._scene_replaced()
 
     def cleanup(self) -> None:
         self.logic.cancel()
+        self._later.stop()
         self.removeObservers()
 
     def enter(self) -> None:
@@ -115,7 +121,11 @@ class Panel(ScriptedLoadableModuleWidget, slicer.util.VTKObservationMixin):
             if kind == "qMRMLCheckableNodeComboBox":
                 self.connect(widget, "checkedNodesChanged()", lambda: store(widget.checkedNodes()))
             else:
-                self.connect(widget, "currentNodeChanged(vtkMRMLNode*)", lambda: store(widget.currentNode()))
+                # Not currentNodeChanged: a selector whose node is deleted moves on to another by itself.
+                self.connect(widget, "nodeActivated(vtkMRMLNode*)", lambda: store(widget.currentNode()))
+
+    def _node_removed(self, *_: Any) -> None:
+        self._later.start()  # once the selectors have let go of it
 
     def _scene_replaced(self, *_: Any) -> None:
         self.removeObservers(self.refresh)

@@ -67,11 +67,13 @@ def add_sequence(volumes: dict[float, Volume], name: str, browser: Node) -> Node
         fill_node(frame, volume).SetName(phase_name(phase))
     proxy = add_volume(next(iter(volumes.values())), name)
     browser.AddProxyNode(proxy, sequence, False)
+    # Structures are usually drawn at exhale.
+    browser.SetSelectedItemNumber(int(np.argmin(np.abs(np.array(list(volumes)) - EXHALE_PHASE))))
     return proxy
 
 
 def add_browser(name: str) -> Node:
-    browser = add_node("vtkMRMLSequenceBrowserNode", name)
+    browser = add_node("vtkMRMLSequenceBrowserNode", f"{name} playback")
     browser.SetPlaybackRateFps(3)
     return browser
 

@@ -100,6 +100,10 @@ def show_views(
         node.JumpSliceByCentering(*np.multiply(centre_mm, LPS_RAS))
         layers.SetHotLinkedControl(True)
         layers.SetLinkedControl(True)
+        if legend := view.foreground and slicer.vtkSlicerColorLogic.GetColorLegendDisplayNode(
+            view.foreground
+        ):
+            legend.Modified()  # a legend notices a new layer only when a user chooses it
     if len(views) > 2:
         for n in range(2):
             view_node("vtkMRMLPlotViewNode", n).SetPlotChartNodeID(

@@ -57,7 +57,7 @@ class Work:
             text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
             if value is not None and value is not False:
                 words = [*words, f"--{name.replace('_', '-')}" + f"={text}" * (value is not True)]
-        self.commands.append(Command(list(map(str, words)), typical_s))
+        self.commands.append(Command([*map(str, words), "--json"], typical_s))
         self.loaders.append(load)
 
     def require_one_patient(self, registered: bool) -> None:

@@ -7,6 +7,7 @@ registers and stencils vectorised where the automatic vectoriser gives up over p
 
 import math
 import operator
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,10 @@ from numba import njit, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from protonverify.core.grid import Array
+
+# OpenMP threads spin for milliseconds while they wait. When another program wants a core too, that makes
+# the wave solver, with its many short loops, thirty times slower.
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 LANES = 16
 _LLVM_VECTOR = ir.VectorType(ir.FloatType(), LANES)

@@ -7,7 +7,7 @@ import numpy as np
 from protonverify.core.errors import InputError
 from protonverify.core.grid import Array
 from protonverify.core.patient import same_patient
-from protonverify.core.sampling import box_mask, resample, resample_mask
+from protonverify.core.sampling import blur, box_mask, resample, resample_mask
 from protonverify.core.structures import body_mask
 from protonverify.core.volume import Dose, DoseKind, Volume
 from protonverify.metrics.gamma import GammaCriterion, gamma_index, pass_percent
@@ -59,12 +59,21 @@ class DoseAgreement:
         return f"Gamma {criterion}: {self.metrics['gamma_pass_percent']:.1f}% pass"
 
 
+def _continued(dose: Dose) -> Dose:
+    """With its edge values carried beyond its measured box, so that interpolation meets no false zeros."""
+    if dose.measured is None or dose.measured.matches(dose.grid):
+        return dose
+    inside = box_mask(dose.measured, dose.grid)
+    nearby = blur(dose.values, 0.5) / np.maximum(blur(inside, 0.5), 1e-9)
+    return dose.with_values(np.where(inside, dose.values, nearby))
+
+
 def compare_doses(
     reference: Dose, evaluated: Dose, criterion: GammaCriterion, normalise: bool = False
 ) -> DoseAgreement:
     """Voxels where either dose is unknown are left out. `normalise` scales each to a maximum of 1 there."""
     same_patient({"reference dose": reference.patient, "evaluated dose": evaluated.patient})
-    known = np.ones(reference.grid.shape, bool)
+    evaluated, known = _continued(evaluated), np.ones(reference.grid.shape, bool)
     for box in filter(None, (reference.measured, evaluated.measured)):
         known &= box_mask(box, reference.grid)
     known = _overlap(reference, evaluated, known)
