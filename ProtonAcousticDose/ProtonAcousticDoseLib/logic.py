@@ -156,7 +156,7 @@ class ProtonAcousticDoseLogic(Logic):
 
         def load(outcome: dict[str, Any], values: dict[str, Any]) -> None:
             dose, metrics = add_volume(read_image(folder / "dose.nrrd"), "Measured dose"), outcome["metrics"]
-            pressure = add_volume(cropped(read_image(folder / "pressure.nrrd"), 0), "Initial pressure")
+            pressure = add_volume(cropped(read_image(folder / "pressure.nrrd")), "Initial pressure")
             values.update(
                 _NO_COMPARISON,
                 measured_dose=display.show_as_dose(dose, highest(dose)),
@@ -189,8 +189,8 @@ class ProtonAcousticDoseLogic(Logic):
             if not normalise:  # one scale, so that equal colours are equal doses
                 display.show_as_dose(now["measured_dose"], highest(now["dose"]))
             gamma, difference = (
-                add_volume(cropped(read_image(folder / f"{name}.nrrd"), background), name.capitalize())
-                for name, background in (("gamma", -1), ("difference", 0))
+                add_volume(display.read_map(folder / f"{name}.nrrd"), name.capitalize())
+                for name in ("gamma", "difference")
             )
             values.update(
                 gamma=display.show_as_gamma(gamma),
@@ -226,7 +226,7 @@ class ProtonAcousticDoseLogic(Logic):
             show_views([measured, View("Pressure", ct, parameters.pressure)], self._aim_mm(), 240)
         else:
             maps = [
-                View("Difference", ct, parameters.difference, 1),
+                View("Difference", ct, parameters.difference, 0.85),
                 View("Gamma", ct, parameters.gamma, 0.85),
             ]
             views = [View("Reference", ct, parameters.dose), measured, *maps]

@@ -186,7 +186,7 @@ class SyntheticCT4DLogic(Logic):
             views = [
                 View("Reference", reference, parameters.reference_dose),
                 View("Today", sct, parameters.todays_dose),
-                View("Difference", sct, parameters.difference, 1),
+                View("Difference", sct, parameters.difference, 0.85),
                 *images,
                 View("Gamma", sct, parameters.gamma, 0.85),
             ]

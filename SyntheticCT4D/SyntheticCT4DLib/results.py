@@ -35,7 +35,8 @@ def load_doses(
     metrics, against = record["metrics"], record["compared_with"]
 
     def read(name: str, part: str) -> Volume:
-        return cropped(read_image(folder / "dose" / name / f"{part}.nrrd"), -1 if part == "gamma" else 0)
+        path = folder / "dose" / name / f"{part}.nrrd"
+        return cropped(read_image(path)) if part.endswith("dose") else display.read_map(path)
 
     def played(part: str, name: str) -> Node:
         return add_sequence(

@@ -1,4 +1,4 @@
-"""Stand-ins for the CTK and MRML widgets, which only the application has. They have no more than the real ones."""
+"""Stand-ins for the CTK and MRML widgets, which only the application has."""
 
 from PySide6.QtCore import Property, Qt, Signal
 from PySide6.QtWidgets import QWidget

@@ -127,10 +127,10 @@ def test_the_acoustic_panel(open_panel, tmp_path):
     assert parameters.measured_dose.GetName() == "Measured dose_1"
     assert np.abs(slicer.util.arrayFromVolume(parameters.measured_dose) - dose_gy).max() < 1e-3
 
-    ui.ct.choose(parameters.gamma)
+    ui.ct.choose(parameters.dose)
     before = node_ids()
     press(panel, "applyButton")
-    assert ui.status.text.startswith("The CT holds values from -1 to")
+    assert ui.status.text.startswith("The CT holds values from 0 to")
     assert node_ids() == before
 
 
@@ -157,7 +157,9 @@ def test_the_synthetic_ct_panel(open_panel, tmp_path):
         browser_of(parameters.sct).SetSelectedItemNumber(item)
         for proxy in played:
             frame = as_sequence(proxy).GetNthDataNode(item)
-            assert np.array_equal(slicer.util.arrayFromVolume(proxy), slicer.util.arrayFromVolume(frame))
+            assert np.array_equal(
+                slicer.util.arrayFromVolume(proxy), slicer.util.arrayFromVolume(frame), equal_nan=True
+            )
     assert parameters.todays_dose.GetAttribute("DicomRtImport.DoseVolume") == "1"
 
     # The saved CBCT, with its scanned field, gives the same result as the scan did.

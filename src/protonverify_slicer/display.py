@@ -1,13 +1,17 @@
 """How volumes look: windows, colours and legends."""
 
+from pathlib import Path
+
 import numpy as np
 import slicer
 
+from protonverify.core.volume import Volume
 from protonverify_slicer.scene import Node, add_node, nodes_of
-from protonverify_slicer.volumes import dose_unit, highest
+from protonverify_slicer.volumes import cropped, dose_unit, highest, read_as_stored
 
 WASH_FROM_SHARE = 0.05
-DIFFERENCE_PERCENT = 20
+DIFFERENCE_PERCENT = 10
+BLANK_BELOW_PERCENT = 1
 _WINDOWS_HU = {"pelvis": (-300, 500), "thorax": (-1000, 500)}
 _COLOURS = "ProtonVerify.Colours"
 # Shares of the window, and their colours. Gamma's window is 1.5, so it turns from blue to red at 1.
@@ -19,7 +23,7 @@ _PALETTES = {
         0.75: (1, 0.85, 0.1),
         1: (0.85, 0.05, 0),
     },
-    "difference": {0: (0.05, 0.25, 0.7), 0.5: (1, 1, 1), 1: (0.75, 0.05, 0.1)},
+    "difference": {0: (0, 0.3, 0.9), 0.5: (1, 1, 1), 1: (0.9, 0.05, 0)},
     "gamma": {0: (0.1, 0.35, 0.7), 0.666: (0.8, 0.9, 0.95), 0.667: (1, 0.5, 0.3), 1: (0.7, 0, 0.1)},
 }
 
@@ -38,8 +42,7 @@ def _palette(name: str) -> Node:
         for channel in np.transpose(list(stops.values()))
     ]
     for n, colour in enumerate(zip(*channels, strict=True)):
-        # Small differences are see-through.
-        node.SetColor(n, str(n), *colour, min(abs(n - 127.5) / 40, 1) if name == "difference" else 1)
+        node.SetColor(n, str(n), *colour, 1)
     return node
 
 
@@ -65,8 +68,11 @@ def _wash(
     legend = slicer.vtkSlicerColorLogic.AddDefaultColorLegendDisplayNode(node)
     legend.SetTitleText(title)
     legend.SetLabelFormat(labels)
-    legend.SetNumberOfLabels(4 if palette == "gamma" else 5)
-    legend.SetSize(0.2, 0.6)
+    legend.SetNumberOfLabels({"dose": 6, "difference": 5, "gamma": 7}[palette])
+    legend.SetSize(0.11, 0.45)
+    legend.SetPosition(0.99, 0.5)
+    for text in (legend.GetTitleTextProperty(), legend.GetLabelTextProperty()):
+        text.SetFontFamilyToArial()
     return node
 
 
@@ -78,9 +84,16 @@ def show_as_pressure(node: Node) -> Node:
     return _wash(node, "dose", (0, highest(node)), WASH_FROM_SHARE * highest(node), "Pa", "%.0f")
 
 
+def read_map(path: Path) -> Volume:
+    """A comparison's gamma or difference, with NaN, which is see-through, where it has nothing to show."""
+    volume = read_as_stored(path)
+    blank = volume.values < 0 if path.stem == "gamma" else np.abs(volume.values) < BLANK_BELOW_PERCENT
+    return cropped(volume.with_values(np.where(blank, np.nan, volume.values)))
+
+
 def show_as_difference(node: Node) -> Node:
     return _wash(node, "difference", (-DIFFERENCE_PERCENT, DIFFERENCE_PERCENT), -1e30, "% of max.", "%.0f")
 
 
 def show_as_gamma(node: Node) -> Node:
-    return _wash(node, "gamma", (0, 1.5), 0, "Gamma", "%.1f")
+    return _wash(node, "gamma", (0, 1.5), 0, "Gamma", "%.2f")

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import qt
 import slicer
 
-from protonverify_slicer.views import register_layouts
+from protonverify_slicer.views import register_layouts, wake_legends
 
 
 def describe_module(module: Any, title: str, help_text: str) -> None:
@@ -20,3 +21,6 @@ def describe_module(module: Any, title: str, help_text: str) -> None:
         "The shipped networks learnt from phantoms and from CTs of The Cancer Imaging Archive."
     )
     slicer.app.connect("startupCompleted()", register_layouts)
+    slicer.mrmlScene.AddObserver(
+        slicer.mrmlScene.EndImportEvent, lambda *_: qt.QTimer.singleShot(0, wake_legends)
+    )

@@ -6,7 +6,7 @@ import numpy as np
 import slicer
 from numpy.typing import ArrayLike
 
-from protonverify_slicer.scene import Node
+from protonverify_slicer.scene import Node, nodes_of
 from protonverify_slicer.volumes import LPS_RAS
 
 LAYOUT_IDS = {2: 7402, 4: 7404, 6: 7406}  # by the number of slice views
@@ -69,6 +69,20 @@ def view_node(kind: str, n: int) -> Node:
     return slicer.mrmlScene.GetSingletonNode(f"ProtonVerify{n}", kind)
 
 
+def wake_legends() -> None:
+    """Slicer draws them in a new view only after a batch, and once a layer is chosen as a user would."""
+    ours = [
+        one for one in nodes_of("vtkMRMLSliceCompositeNode") if one.GetLayoutName().startswith("ProtonVerify")
+    ]
+    if ours:
+        slicer.mrmlScene.StartState(slicer.mrmlScene.BatchProcessState)
+        slicer.mrmlScene.EndState(slicer.mrmlScene.BatchProcessState)
+    for layers in ours:
+        layers.SetInteractionFlags(layers.ForegroundVolumeFlag)
+        layers.Modified()
+        layers.SetInteractionFlags(0)
+
+
 def show_views(
     views: list[View],
     centre_mm: ArrayLike,
@@ -94,16 +108,13 @@ def show_views(
         node.SetLayoutLabel(view.label)
         node.SetOrientation(orientations[n] if orientations else "Axial")
         columns, rows, _ = node.GetDimensions()
-        pixel_mm = max(width_mm / columns, 0.7 * width_mm / rows)
+        pixel_mm = max(width_mm / columns, 0.8 * width_mm / rows)
         node.SetFieldOfView(pixel_mm * columns, pixel_mm * rows, node.GetFieldOfView()[2])
         node.SetSliceOrigin(0, 0, 0)
         node.JumpSliceByCentering(*np.multiply(centre_mm, LPS_RAS))
         layers.SetHotLinkedControl(True)
         layers.SetLinkedControl(True)
-        if legend := view.foreground and slicer.vtkSlicerColorLogic.GetColorLegendDisplayNode(
-            view.foreground
-        ):
-            legend.Modified()  # a legend notices a new layer only when a user chooses it
+    wake_legends()
     if len(views) > 2:
         for n in range(2):
             view_node("vtkMRMLPlotViewNode", n).SetPlotChartNodeID(

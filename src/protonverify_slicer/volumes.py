@@ -122,9 +122,9 @@ def read_as_stored(path: Path) -> Volume:
     return Volume(layers[0], grid)
 
 
-def cropped(volume: Volume, background: float) -> Volume:
-    """Without the border that holds only the background, but for one voxel of it."""
-    used = volume.values != background
+def cropped(volume: Volume) -> Volume:
+    """Without the border that holds only zeros or NaN, but for one voxel of it."""
+    used = np.abs(volume.values) > 0
     if not used.any():
         return volume
     spans = (np.flatnonzero(used.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1)))
