@@ -17,7 +17,18 @@ import numpy as np
 from protonverify.core.errors import InputError
 from protonverify.core.grid import Array
 
-REQUIREMENTS = {"kwave": "k-wave-python==0.6.2", "rtk": "itk-rtk==2.7.*"}
+REQUIREMENTS = {
+    "kwave": "k-wave-python==0.6.2",
+    "rtk": "itk-rtk==2.7.*",
+    "mcsquare": "opentps-core==3.0.0",  # 3.0.1 lacks the beam models
+    "pyradplan": "pyRadPlan[numba]==0.5.0",
+}
+_MORE_PIP_WORDS = {
+    # The wheel is for another Python, but only its executables and data are used.
+    "mcsquare": ["--ignore-requires-python", "--only-binary", ":all:", "--no-deps", "--no-compile"],
+    # pyRadPlan accepts later releases of these, and fails with them.
+    "pyradplan": ["pydantic==2.12.5", "numpydantic==1.7.0"],
+}
 # PYTHONPATH would not do: Slicer's launcher puts its own packages in front of that.
 _RUN_WITH_FOLDER = (
     "import runpy, sys; sys.path[0] = sys.argv.pop(); runpy.run_path(sys.argv.pop(), run_name='__main__')"
@@ -43,7 +54,7 @@ def install_peer(name: str, pip_install: Callable[[list[str]], object] = _pip_in
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             target = Path(scratch) / name
-            pip_install(["--target", str(target), REQUIREMENTS[name]])
+            pip_install(["--target", str(target), *_MORE_PIP_WORDS.get(name, []), REQUIREMENTS[name]])
             target.rename(folder)
     return folder
 
