@@ -44,7 +44,7 @@ def main(words: list[str]) -> None:
         sys.exit(__doc__)
     install("[dev]" if words[0] in ("test", "lint") else "")
     if words[0] == "test":
-        run("protonverify", "install", "kwave", "rtk")
+        run("protonverify", "install", "kwave", "rtk", "mcsquare")
         run("pytest", *words[1:])
     elif words[0] == "lint":
         for linter in LINTERS:

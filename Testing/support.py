@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from pydicom.uid import CTImageStorage, generate_uid
+from pydicom.uid import CTImageStorage, RTStructureSetStorage, generate_uid
 
 from protonverify.cli.main import main
 from protonverify.core.errors import InputError
@@ -18,7 +18,9 @@ from protonverify.core.patient import Patient
 from protonverify.core.plan import Beam, Plan
 from protonverify.core.volume import Dose, Volume
 from protonverify.io import dicom
+from protonverify.io.volumes import read_structures
 from protonverify.peers.process import require_peer
+from protonverify.workflows.dose import GENERIC_SITE, DoseCalculator, DoseSettings
 
 DATA = Path(os.environ.get("PROTONVERIFY_DATA") or Path(__file__).parents[2] / "shared" / "data")
 PATIENT = Patient("ID-1", "Phantom^Water", "1.2.3", "1.2.3.4", "HFS")
@@ -91,6 +93,11 @@ def spot_plan(energy_mev, position_mm=((0, 0),), gantry_deg=0.0, couch_deg=0.0, 
     return Plan((beam,), "PV-GENERIC", meterset_unit="NP")
 
 
+def dose_of(plan, ct, grid=None, site=GENERIC_SITE, **settings):
+    """By pencil beam unless another engine is named."""
+    return DoseCalculator(plan, DoseSettings(**{"engine": "pencil", **settings}), site).dose_on(ct, grid)
+
+
 def as_itk(volume):
     image = sitk.GetImageFromArray(volume.values)
     image.SetSpacing(volume.grid.spacing_mm)
@@ -121,3 +128,24 @@ def write_dicom_ct(folder, ct, patient=PATIENT, **elements):
         paths.append(folder / f"{dataset.SOPInstanceUID[::-1]}.dcm")
         dataset.save_as(paths[-1], enforce_file_format=True)
     return paths
+
+
+def circle(radius_mm, z_mm, centre_mm=(20, -30)):
+    angles = np.linspace(0, 2 * np.pi, 90, endpoint=False)
+    x, y = centre_mm[0] + radius_mm * np.cos(angles), centre_mm[1] + radius_mm * np.sin(angles)
+    return np.column_stack([x, y, np.full(90, z_mm)])
+
+
+def outlined(folder, polygons):
+    dataset = dicom.new_object(RTStructureSetStorage, "RTSTRUCT", PATIENT)
+    frame = PATIENT.frame_of_reference_uid
+    dataset.StructureSetROISequence = [
+        dicom.item(ROINumber=7, ROIName="Ring", ReferencedFrameOfReferenceUID=frame)
+    ]
+    contours = [
+        dicom.item(ContourGeometricType="CLOSED_PLANAR", ContourData=list(map(dicom.decimal, one.ravel())))
+        for one in polygons
+    ]
+    dataset.ROIContourSequence = [dicom.item(ReferencedROINumber=7, ContourSequence=contours)]
+    dataset.save_as(folder / "rs.dcm", enforce_file_format=True)
+    return read_structures(folder / "rs.dcm").find("ring")

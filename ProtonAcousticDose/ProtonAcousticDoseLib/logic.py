@@ -10,7 +10,7 @@ from protonverify.core.grid import Array
 from protonverify.core.structures import centroid_mm
 from protonverify.io.images import read_image
 from protonverify_slicer import display
-from protonverify_slicer.charts import add_charts, add_table
+from protonverify_slicer.charts import add_charts, add_table, dvh_title
 from protonverify_slicer.logic import Logic, SharedParameters
 from protonverify_slicer.parameters import Reference, Setting
 from protonverify_slicer.records import add_rf, export_rf, isocentre_mm, recording_of
@@ -28,6 +28,7 @@ from protonverify_slicer.volumes import (
 )
 from protonverify_slicer.work import Work
 
+_STANDARD = {"iterations": 4, "engine": "fast", "dose_engine": "monte-carlo"}
 _ROWS = {
     "gamma_pass_percent": "Gamma pass, %",
     "compared_percent": "Dose region measured, %",
@@ -37,7 +38,6 @@ _ROWS = {
     "dice_50": "Dice, 50% isodose",
     "dice_90": "Dice, 90% isodose",
 }
-_DVH_POINTS = {"mean_gy": "mean, Gy", "d98_gy": "D98, Gy", "mean": "mean", "d98": "D98"}
 
 
 class AcousticParameters(SharedParameters):
@@ -71,9 +71,10 @@ class ProtonAcousticDoseLogic(Logic):
     parameters_class = AcousticParameters
     stages = ("plan", "dose", "simulate", "reconstruct", "compare")
     presets: ClassVar = {
-        "Standard (about 20 s)": {"iterations": 4, "engine": "fast"},
-        "10 iterations (about 30 s)": {"iterations": 10, "engine": "fast"},
-        "k-Wave (about 4 min)": {"iterations": 4, "engine": "kwave"},
+        "Standard (about 30 s)": _STANDARD,
+        "Pencil beam (about 20 s)": _STANDARD | {"dose_engine": "pencil"},
+        "10 iterations (about 40 s)": _STANDARD | {"iterations": 10},
+        "k-Wave (about 4 min)": _STANDARD | {"engine": "kwave"},
     }
 
     @property
@@ -82,6 +83,8 @@ class ProtonAcousticDoseLogic(Logic):
 
     def stages_to_apply(self) -> list[str]:
         parameters = self.parameters
+        if not parameters.ct:
+            raise InputError("Choose the CT first.")
         if parameters.start != "rf":
             return list(self.stages[("target", "plan", "dose").index(parameters.start) :])
         if parameters.dose:
@@ -124,14 +127,18 @@ class ProtonAcousticDoseLogic(Logic):
         self._add_planning(work, work.file("ct"))
 
     def _add_dose(self, work: Work) -> None:
-        options = {"ct": work.file("ct"), "plan": work.file("plan"), **self._dose_options()}
+        options = {
+            "ct": work.file_if_any("ct"),
+            **self._dose_options(work),
+            "engine": self.parameters.dose_engine,
+        }
         path = work.makes("dose", "dose.nrrd")
 
         def load(outcome: dict[str, Any], values: dict[str, Any]) -> None:
             node = add_volume(read_image(path), "Planned dose")
             values.update(_NO_COMPARISON, dose=display.show_as_dose(node, outcome["maximum"]))
 
-        work.add(["dose"], {**options, "per_fraction": True, "out": path}, 3, load)
+        work.add(["dose"], {**options, "per_fraction": True, "out": path}, 2 + self._dose_seconds(2), load)
 
     def _add_simulate(self, work: Work) -> None:
         parameters = self.parameters
@@ -162,7 +169,7 @@ class ProtonAcousticDoseLogic(Logic):
                 measured_dose=display.show_as_dose(dose, highest(dose)),
                 pressure=display.show_as_pressure(pressure),
                 metrics=metrics,
-                summary=f"The dose explains {metrics['rf_explained_percent']:.0f}% of the RF.",
+                summary=f"The dose fits the RF with a correlation of {metrics['rf_correlation']:.2f}.",
             )
             if (
                 "rf" in work.inputs
@@ -206,6 +213,10 @@ class ProtonAcousticDoseLogic(Logic):
             )
 
         work.add(["compare", "dose", *doses], {**options, "out": folder}, 2, load)
+
+    def _add_export(self, work: Work) -> None:
+        """RTDOSE cannot mark what was not measured, so only the calculated dose is written."""
+        self._add_exporting(work, ["--dose", work.file("dose")])
 
     def show_probe(self) -> None:
         """From the side and from the feet, with its handles."""
@@ -251,9 +262,9 @@ _NO_COMPARISON: dict[str, Any] = {
 def _metrics_table(compared: dict[str, Any]) -> Node:
     rows = [[title, compared[name], None] for name, title in _ROWS.items() if name in compared]
     rows += [
-        [f"{name} {title}", doses["evaluated"][point], doses["reference"].get(point)]
+        [f"{name} {title}", value, doses["reference"].get(point)]
         for name, doses in compared["structures"].items()
-        for point, title in _DVH_POINTS.items()
-        if point in doses["evaluated"]
+        for point, value in doses["evaluated"].items()
+        if (title := dvh_title(point))
     ]
     return add_table("Metrics", ["Quantity", "Measured", "Reference"], rows)

@@ -13,12 +13,15 @@ from protonverify_slicer.segmentations import segment_ids
 from protonverify_slicer.series import add_browser, export_series, load_series, nearest_file, phases_of
 from protonverify_slicer.transforms import export_alignment, export_motion
 from protonverify_slicer.views import View, play_in_toolbar, show_views
-from protonverify_slicer.volumes import centre_mm
+from protonverify_slicer.volumes import centre_mm, export_dose
 from protonverify_slicer.work import Work
 from SyntheticCT4DLib.results import NO_DOSES, load_doses
 
 QUICK = "Quick (about 30 s)"
-_STANDARD = {"engine": "fast", "phases": 6, "voxel_mm": 2, "iterations": 2, "dose_voxel_mm": 2, "views": 472}
+_STANDARD = {
+    **{"engine": "fast", "phases": 6, "voxel_mm": 2, "iterations": 2, "views": 472},
+    **{"dose_engine": "monte-carlo", "dose_voxel_mm": 2, "uncertainty_percent": 1},
+}
 
 
 class SyntheticCTParameters(SharedParameters):
@@ -41,6 +44,7 @@ class SyntheticCTParameters(SharedParameters):
     shown_reference = Reference()
     reference_dose = Reference()
     todays_dose = Reference()
+    average_dose = Reference("dose on the synthetic CT", export_dose)
     difference = Reference()
     gamma = Reference()
 
@@ -57,8 +61,8 @@ class SyntheticCT4DLogic(Logic):
     parameters_class = SyntheticCTParameters
     stages = ("plan", "simulate", "reconstruct", "synthesise", "recalculate")
     presets: ClassVar = {
-        "Standard (about 1 min)": _STANDARD,
-        QUICK: _STANDARD | {"phases": 4, "dose_voxel_mm": 3, "views": 236},
+        "Standard (about 2 min)": _STANDARD,
+        QUICK: _STANDARD | {"phases": 4, "dose_voxel_mm": 3, "uncertainty_percent": 2, "views": 236},
         "RTK (about 30 min)": _STANDARD | {"engine": "rtk", "iterations": 10},
     }
 
@@ -150,13 +154,12 @@ class SyntheticCT4DLogic(Logic):
 
     def _add_recalculate(self, work: Work) -> None:
         parameters, folder = self.parameters, work.folder / "adapted"
-        options = {"plan": work.file("plan"), "sct": work.file("sct"), **self._prior_options(work)}
+        options = {**self._dose_options(work), "sct": work.file("sct"), **self._prior_options(work)}
         # A CBCT from before would only be scored, but as if this synthetic CT had come from it.
         options["cbct"] = work.file("cbct") if "sct" not in work.inputs else None
-        options |= {name: work.file_if_any(name) for name in ("structures", "reference")}
+        options |= {"reference": work.file_if_any("reference"), "dose_engine": parameters.dose_engine}
         options |= {
             "dose_voxel_mm": parameters.dose_voxel_mm,
-            **self._dose_options(),
             **self._gamma_options(),
         }
         target, criterion = parameters.target, self._gamma_title()
@@ -169,7 +172,16 @@ class SyntheticCT4DLogic(Logic):
                 load_doses(folder, outcome, against, _browser(values), structures, target, criterion)
             )
 
-        work.add(["adapt"], {**options, "out": folder}, 4 + 2 * parameters.phases, load)
+        work.add(
+            ["adapt"],
+            {**options, "out": folder},
+            4 + (parameters.phases + 1) * (1 + 2 * self._dose_seconds(parameters.dose_voxel_mm)),
+            load,
+        )
+
+    def _add_export(self, work: Work) -> None:
+        dose = work.file_if_any("average_dose")
+        self._add_exporting(work, ["--ct", work.file("sct"), *(["--dose", dose] if dose else [])])
 
     def show(self) -> None:
         parameters = self.parameters

@@ -7,14 +7,16 @@ from protonverify.core.volume import Volume
 from protonverify.io.images import read_image
 from protonverify.io.phases import phase_files
 from protonverify_slicer import display
-from protonverify_slicer.charts import add_charts, add_table
+from protonverify_slicer.charts import add_charts, add_table, dvh_title
 from protonverify_slicer.scene import Node
 from protonverify_slicer.series import add_sequence, nearest_file
 from protonverify_slicer.volumes import add_volume, cropped, dose_unit, highest, read_as_stored
 
 # New images outdate the doses that were calculated before.
 NO_DOSES: dict[str, Any] = {
-    **dict.fromkeys(("shown_reference", "reference_dose", "todays_dose", "difference", "gamma", "table")),
+    **dict.fromkeys(
+        ("shown_reference", "reference_dose", "todays_dose", "average_dose", "difference", "gamma", "table")
+    ),
     "charts": [],
     "metrics": {},
     "summary": "",
@@ -47,7 +49,7 @@ def load_doses(
     full_gy = highest(reference_dose)
     average_ct = add_volume(read_as_stored(folder / "sct" / "average.nrrd"), "Average synthetic CT")
     display.show_as_ct(average_ct, "thorax")
-    display.show_as_dose(add_volume(read("average", "dose"), "Dose on the average synthetic CT"), full_gy)
+    average_dose = add_volume(read("average", "dose"), "Dose on the average synthetic CT")
     references = {phase: read_as_stored(nearest_file(reference_folder, phase)) for phase in phases}
     passed = [one["dose"]["gamma_pass_percent"] for one in metrics.values()]
     outside = max(one["dose_outside_scan_percent"] for one in metrics.values())
@@ -57,6 +59,7 @@ def load_doses(
         ),
         "reference_dose": display.show_as_dose(reference_dose, full_gy),
         "todays_dose": display.show_as_dose(played("dose", "Dose on the synthetic CT"), full_gy),
+        "average_dose": display.show_as_dose(average_dose, full_gy),
         "difference": display.show_as_difference(played("difference", "Dose difference")),
         "gamma": display.show_as_gamma(played("gamma", "Gamma")),
         "charts": add_charts(
@@ -76,9 +79,9 @@ def _metrics_table(metrics: dict[str, Any], target: str) -> Node:
         "CBCT MAE, HU": ("cbct", "mae_hu"),
     }
     for name in sorted(metrics["average"]["structures"], key=lambda name: name != target):
-        point, title = ("d98_gy", "D98") if name == target else ("mean_gy", "mean")
-        columns[f"{name} {title}, Gy"] = ("structures", name, "evaluated", point)
-        columns[f"{name} ref., Gy"] = ("structures", name, "reference", point)
+        for point in filter(dvh_title, metrics["average"]["structures"][name]["evaluated"]):
+            columns[f"{name} {dvh_title(point)}"] = ("structures", name, "evaluated", point)
+            columns[f"{name} {dvh_title(point)}, ref."] = ("structures", name, "reference", point)
     rows = [
         [
             name.replace("phase_", "") + "%" * (name != "average"),

@@ -17,9 +17,9 @@ from scipy.spatial.transform import Rotation
 
 from ProtonAcousticDose import ProtonAcousticDoseLogic
 from protonverify.core.grid import Grid
-from protonverify.core.structures import centroid_mm
+from protonverify.core.structures import Material, Structures, centroid_mm
 from protonverify.core.volume import DoseKind, Volume
-from protonverify.io.rtplan import write_plan
+from protonverify.io.rtplan_writer import write_plan
 from protonverify.io.transforms import read_field, read_motion
 from protonverify.io.volumes import read_dose, read_series, read_structures, write_volume
 from protonverify.peers import process
@@ -46,6 +46,7 @@ def logic(tmp_path):
     """With a plan whose beams cross the bone."""
     write_plan(tmp_path / "plan.dcm", replace(spot_plan(90, [(0, 0), (12, 8), (-9, 15)]), patient=PATIENT))
     logic = ProtonAcousticDoseLogic()
+    logic.parameters.dose_engine = "pencil"
     logic.import_file(tmp_path / "plan.dcm")
     return logic
 
@@ -67,6 +68,8 @@ def test_a_transformed_or_flipped_ct_gives_the_command_lines_dose(logic, tmp_pat
         tmp_path / "placed.nrrd",
         "--plan",
         tmp_path / "plan.dcm",
+        "--engine",
+        "pencil",
         "--out",
         tmp_path / "dose.nrrd",
     )
@@ -92,12 +95,15 @@ def test_a_transformed_or_flipped_ct_gives_the_command_lines_dose(logic, tmp_pat
 def test_segments_are_exported_where_their_transform_puts_them(tmp_path):
     grid = Grid.centred((30, 30, 30), 2)
     centres_mm = {"CTV 1/2": (10, 0, 4), "Rückenmark": (-12, 6, 0)}
+    materials = {"CTV 1/2": Material("outline", 1.25), "Rückenmark": Material()}
     masks = {name: Volume(ball(grid, 7, centre), grid) for name, centre in centres_mm.items()}
-    node = add_segmentation({**masks, "empty": Volume(ball(grid, 0), grid)}, "Structures")
+    node = add_segmentation(
+        Structures({**masks, "empty": Volume(ball(grid, 0), grid)}, materials=materials), "Structures"
+    )
     node.GetSegmentation().CollapseBinaryLabelmaps()
     node.SetAndObserveTransformNodeID(linear_transform(TURN, OFFSET_MM).GetID())
     found = read_structures(export_structures(node, tmp_path / "masks"))
-    assert list(found.masks) == list(centres_mm)
+    assert found.materials == materials
     for name, centre_mm in centres_mm.items():
         assert centroid_mm(found.find(name)) == pytest.approx(TURN @ centre_mm + OFFSET_MM, abs=0.01)
 
@@ -145,6 +151,30 @@ def test_transforms_reach_the_command_as_fields_from_fixed_to_moving(tmp_path):
     assert fields[0.5].at(point_mm) == pytest.approx((0, 0, 0), abs=0.01)
 
 
+def test_a_clinics_plan_is_recalculated_without_a_ct_and_exported(tmp_path):
+    folder, logic = real_data("ion-plans/raystation-sobp"), ProtonAcousticDoseLogic()
+    model, calibration = (
+        real_data(f"beam-models/{name}") for name in ("DCPT_beam_model__v2.csv", "HU_Density_Conversion.txt")
+    )
+    for path in (folder / "plan.dcm", folder / "structures.dcm"):
+        logic.import_file(path)
+    logic.parameters.uncertainty_percent = 10
+    with refused("tick 'Generic beam model"):
+        logic.run("dose")
+    assert (logic.import_file(model), logic.import_file(calibration)) == (
+        logic.parameters.beam_model,
+        logic.parameters.calibration,
+    )
+    logic.run("dose")
+    logic.export_dicom(tmp_path / "dicom")
+    given = ("--plan", folder / "plan.dcm", "--structures", folder / "structures.dcm", "--beam-model", model)
+    command("dose", *given, "--uncertainty-percent", 10, "--per-fraction", "--out", tmp_path / "dose.dcm")
+    exported, expected = read_dose(tmp_path / "dicom/dose_1.dcm"), read_dose(tmp_path / "dose.dcm")
+    assert exported.patient.id == expected.patient.id != ""
+    assert exported.grid.matches(expected.grid)
+    assert np.abs(exported.values - expected.values).mean() < 1e-3 * expected.values.mean()
+
+
 def test_another_patients_plan_is_refused(logic):
     logic.parameters.ct = ct = add_volume(bony_cube(), "CT")
     hierarchy, study = slicer.mrmlScene.GetSubjectHierarchyNode(), new_study("Someone else")
@@ -158,7 +188,7 @@ def test_rtdose_is_imported_in_gray_and_an_unscaled_one_is_refused(logic, tmp_pa
     dose = replace(gaussian_dose(water_cube(40).grid), kind=DoseKind("rbe", "course", "gy"))
     write_volume(tmp_path / "dose.dcm", dose)
     assert slicer.util.arrayFromVolume(logic.import_file(tmp_path / "dose.dcm")) == pytest.approx(
-        dose.values, abs=1e-6
+        dose.values, abs=2e-5
     )
     counts = Volume((dose.values * 1e6).astype(np.uint32), dose.grid)
     logic.parameters.update(ct=add_volume(bony_cube(), "CT"), dose=add_volume(counts, "RTDOSE"))

@@ -124,7 +124,7 @@ def test_time_reversal_finds_a_source_and_improves_with_iterations(medium, sourc
 def test_only_the_true_source_explains_the_rf(medium, source_and_rf):
     (source, rf), reversal = source_and_rf, TimeReversal(medium, PROBE)
     assert reversal.fit(source / 3, rf) == pytest.approx((3, 1), rel=0.02)
-    assert reversal.fit(np.roll(source, 5, axis=0), rf)[1] < 0.3
+    assert reversal.fit(np.roll(source, 5, axis=0), rf)[1] < 0.5
 
 
 def test_noise_alone_is_refused(medium):

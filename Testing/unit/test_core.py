@@ -122,6 +122,15 @@ def test_inputs_that_do_not_belong_together_are_refused(change, cause):
         same_patient({"CT": PATIENT, "plan": replace(PATIENT, **change)})
 
 
+def test_a_plan_belongs_to_the_structure_set_that_it_cites_whatever_its_id():
+    structures = replace(PATIENT, structure_set_uid="1.5")
+    assert same_patient({"structures": structures, "plan": replace(structures, id="QA")}).id == PATIENT.id
+    with refused("different patients"):
+        same_patient(
+            {"structures": structures, "plan": replace(structures, id="QA", structure_set_uid="1.6")}
+        )
+
+
 def test_a_patient_prints_without_name_or_id():
     assert PATIENT.name not in repr(PATIENT)
     assert PATIENT.id not in repr(PATIENT)

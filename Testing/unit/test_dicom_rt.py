@@ -3,15 +3,14 @@ from dataclasses import replace
 import numpy as np
 import pydicom
 import pytest
-from pydicom.uid import RTStructureSetStorage
 
 from protonverify.core.plan import Plan
 from protonverify.core.sampling import sample_points
 from protonverify.core.structures import centroid_mm
-from protonverify.io import dicom
-from protonverify.io.rtplan import read_plan, write_plan
+from protonverify.io.rtplan import read_plan
+from protonverify.io.rtplan_writer import write_plan
 from protonverify.io.volumes import read_structures
-from support import PATIENT, real_data, refused, spot_plan
+from support import PATIENT, circle, dose_of, outlined, real_data, refused, spot_plan, water_cube
 
 
 def two_beam_plan():
@@ -32,17 +31,19 @@ def test_a_plan_reads_back_as_written(tmp_path):
         PATIENT,
     )
     for beam, expected in zip(found.beams, plan.beams, strict=True):
-        for name, value in vars(expected).items():
+        for name, value in vars(replace(expected, number=beam.number)).items():
             assert getattr(beam, name) == pytest.approx(value)
 
 
 @pytest.mark.parametrize(
     ("element", "value", "cause"),
     [
-        ("RadiationType", "ION", "radiation of type ION"),
+        ("RadiationType", "ION", "only protons"),
         ("ScanMode", "NONE", "passive scattering"),
         ("NumberOfBlocks", 1, "aperture"),
-        ("NumberOfRangeShifters", 1, "range shifter"),
+        ("NumberOfRangeShifters", 1, "no stated distance"),
+        ("NumberOfRangeModulators", 1, "range modulator"),
+        ("ModulatedScanModeType", "LINEAR", "line scanning"),
         ("FinalCumulativeMetersetWeight", 9, "do not add up"),
         ("TreatmentMachineName", "Other", "2 machines"),
     ],
@@ -54,37 +55,25 @@ def test_what_is_not_modelled_is_refused_by_name(tmp_path, element, value, cause
     setattr(dataset.IonBeamSequence[1], element, value)
     dataset.save_as(path)
     with refused(cause):
-        read_plan(path)
+        dose_of(replace(plan := read_plan(path), beams=plan.beams[1:]), water_cube(20))
 
 
-@pytest.mark.parametrize("name", ["raystation-opposed/plan.dcm", "eclipse-160mev.dcm"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"{one}/plan.dcm" for one in ("raystation-opposed", "raystation-sobp", "eclipse-head")),
+        *(
+            f"{one}.dcm"
+            for one in ("eclipse-160mev", "eclipse-qa", "particle-number-units", "raystation-range-shifter")
+        ),
+    ],
+)
 def test_a_planning_systems_plan_keeps_its_meterset(name):
     path = real_data(f"ion-plans/{name}")
     stated = pydicom.dcmread(path, force=True).FractionGroupSequence[0].ReferencedBeamSequence
     assert [beam.meterset.sum() for beam in read_plan(path).beams] == pytest.approx(
         [float(beam.BeamMeterset) for beam in stated]
     )
-
-
-def circle(radius_mm, z_mm, centre_mm=(20, -30)):
-    angles = np.linspace(0, 2 * np.pi, 90, endpoint=False)
-    x, y = centre_mm[0] + radius_mm * np.cos(angles), centre_mm[1] + radius_mm * np.sin(angles)
-    return np.column_stack([x, y, np.full(90, z_mm)])
-
-
-def outlined(folder, polygons):
-    dataset = dicom.new_object(RTStructureSetStorage, "RTSTRUCT", PATIENT)
-    frame = PATIENT.frame_of_reference_uid
-    dataset.StructureSetROISequence = [
-        dicom.item(ROINumber=7, ROIName="Ring", ReferencedFrameOfReferenceUID=frame)
-    ]
-    contours = [
-        dicom.item(ContourGeometricType="CLOSED_PLANAR", ContourData=list(map(dicom.decimal, one.ravel())))
-        for one in polygons
-    ]
-    dataset.ROIContourSequence = [dicom.item(ReferencedROINumber=7, ContourSequence=contours)]
-    dataset.save_as(folder / "rs.dcm", enforce_file_format=True)
-    return read_structures(folder / "rs.dcm").find("ring")
 
 
 @pytest.mark.parametrize("keyhole", [False, True])

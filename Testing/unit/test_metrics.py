@@ -21,6 +21,15 @@ def test_gamma_on_a_slope_is_the_distance_to_that_slope():
     assert np.isnan(gamma.values[:, :, 0]).all()
 
 
+def test_local_gamma_fails_an_error_in_the_low_dose_that_global_gamma_passes():
+    reference = Dose(filled(GRID, lambda x, y, z: np.where(x < 0, 2, 0.5)), GRID)
+    evaluated = reference.with_values(reference.values + 0.02)
+    for local, expected in ((False, 0.02 / 0.06), (True, 0.02 / 0.015)):
+        assert gamma_index(reference, evaluated, GammaCriterion(local=local)).values[
+            20, 22, 40
+        ] == pytest.approx(expected, rel=1e-3)
+
+
 def test_isodose_dice_equals_the_overlap_of_two_spheres():
     grid = GRID.with_spacing(1)
     metrics = compare_doses(gaussian_dose(grid), gaussian_dose(grid, (4, 0, 0)), GammaCriterion()).metrics

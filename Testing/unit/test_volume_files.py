@@ -144,7 +144,7 @@ def test_a_dose_keeps_its_values_and_its_kind(tmp_path, suffix, kind):
     found = read_dose(tmp_path / f"dose{suffix}")
     assert found.kind == kind
     assert found.grid.matches(dose.grid)
-    assert found.values == pytest.approx(dose.values, abs=1e-6)
+    assert found.values == pytest.approx(dose.values, abs=2e-5)
 
 
 def test_itk_reads_our_rtdose(tmp_path):
@@ -153,7 +153,7 @@ def test_itk_reads_our_rtdose(tmp_path):
     image = sitk.ReadImage(tmp_path / "dose.dcm")
     assert (image.GetOrigin(), image.GetSpacing()) == (dose.grid.origin_mm, dose.grid.spacing_mm)
     scaling = float(image.GetMetaData("3004|000e"))
-    assert sitk.GetArrayFromImage(image) * scaling == pytest.approx(dose.values, abs=1e-6)
+    assert sitk.GetArrayFromImage(image) * scaling == pytest.approx(dose.values, abs=2e-5)
 
 
 def test_unmeasured_voxels_stay_marked_or_the_format_is_refused(tmp_path):

@@ -6,8 +6,8 @@ from protonverify.core.grid import Grid
 from protonverify.core.structures import Structures
 from protonverify.core.volume import Volume
 from protonverify.metrics.gamma import GammaCriterion, gamma_index, pass_percent
-from protonverify.workflows.dose import DoseSettings, PlanSettings, calculate_dose, make_plan
-from support import ball, water_cube
+from protonverify.workflows.dose import PlanSettings, make_plan
+from support import ball, dose_of, water_cube
 
 
 @pytest.fixture(scope="module")
@@ -18,8 +18,8 @@ def doses():
         ct, Structures({"CTV": Volume(ball(ct.grid, 16), ct.grid)}), PlanSettings("CTV", (0, 80))
     )
     on_the_day = ct.with_values(ct.values + 40 * (ct.values == 0)).shifted(np.array([1.5, 0, 3.2]))
-    delivered = calculate_dose(on_the_day, plan, DoseSettings(), Grid.centred((40, 46, 46), 2.5))
-    planned = calculate_dose(ct, plan, DoseSettings(), Grid.centred((26, 32, 32), 3))
+    delivered = dose_of(plan, on_the_day, Grid.centred((40, 46, 46), 2.5))
+    planned = dose_of(plan, ct, Grid.centred((26, 32, 32), 3))
     return planned, delivered.shifted(np.array([0, 0, 2.6])).with_values(1.02 * delivered.values)
 
 

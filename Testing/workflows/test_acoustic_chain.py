@@ -33,7 +33,7 @@ def folder(patient, aim_mm, tmp_path_factory):
     folder, ct = tmp_path_factory.mktemp("pelvis"), ("--ct", patient / "ct")
     target = ("--structures", patient / "rtstruct.dcm", "--target", "prostata")
     command("plan", *ct, *target, "--gantry", "90,270", "--dose-gy", 2, "--out", folder / "plan.dcm")
-    command("dose", *ct, "--plan", folder / "plan.dcm", "--out", folder / "dose.dcm")
+    command("dose", *ct, "--plan", folder / "plan.dcm", "--engine", "pencil", "--out", folder / "dose.dcm")
     aim = "--aim={},{},{}".format(*aim_mm)
     command("acoustic", "simulate", *ct, "--dose", folder / "dose.dcm", aim, "--out", folder / "rf.h5")
     command("acoustic", "reconstruct", *ct, "--rf", folder / "rf.h5", "--out", folder / "result")

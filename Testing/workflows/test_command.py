@@ -36,7 +36,7 @@ def test_a_plan_is_made_calculated_converted_and_compared(folder, tmp_path):
         *("--gamma", "1,1", "--structures", folder / "rs.seg.nrrd"),
     )
     assert compared["gamma_pass_percent"] == 100
-    assert compared["structures"]["CTV"]["evaluated"]["mean_gy"] == pytest.approx(10, rel=0.005)
+    assert compared["structures"]["CTV"]["evaluated"]["mean_gy"] == pytest.approx(10, rel=0.03)
 
 
 def test_a_converted_ct_keeps_its_hu(folder, tmp_path):
@@ -60,6 +60,9 @@ def test_a_converted_ct_keeps_its_hu(folder, tmp_path):
         ("cbct reconstruct --scan ct --planning ct --out new", "holds no geometry.xml"),
         ("sct --cbct far.nrrd --planning ct --out new", "outside the planning CT"),
         ("sct --cbct far.nrrd --out ct --overwrite", "not part of an earlier result"),
+        ("dose --ct ct --plan plan.dcm --beam G45 --out new.nrrd", "Choose from: G90, G270"),
+        ("dose --plan plan.dcm --structures rs.seg.nrrd --out new.nrrd", "Give the CT"),
+        ("dose --ct ct --plan plan.dcm --beam-model plan.dcm --out new.nrrd", "plan.dcm has"),
         ("compare image ct far.nrrd", "no region in common"),
     ],
 )

@@ -20,6 +20,14 @@ _DIRECTION_COLOURS = {
 _GREY = (0.4, 0.4, 0.4)
 
 
+def dvh_title(key: str) -> str:
+    """Such as "D98, Gy" for d98_gy; empty for what is no point of a DVH."""
+    point, _, unit = key.partition("_")
+    if point in ("volume", "outside"):
+        return ""
+    return (point if point == "mean" else point.capitalize()) + {"": "", "gy": ", Gy", "percent": ", %"}[unit]
+
+
 def add_table(name: str, header: list[str], rows: list[list[Any]]) -> Node:
     """For reading: numbers are rounded, and None is blank."""
     node = add_node("vtkMRMLTableNode", name)

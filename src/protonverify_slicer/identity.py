@@ -6,12 +6,14 @@ from protonverify.core.patient import Patient
 from protonverify_slicer.scene import Node, ancestor_at, as_shown
 
 _ID, _FRAME = "ProtonVerify.PatientID", "ProtonVerify.FrameOfReferenceUID"
+_STRUCTURE_SET = "ProtonVerify.StructureSetUID"
 _FRAME_TAG = "0020,0052"
 
 
 def with_identity(node: Node, patient: Patient) -> Node:
     node.SetAttribute(_ID, patient.id)
     node.SetAttribute(_FRAME, patient.frame_of_reference_uid)
+    node.SetAttribute(_STRUCTURE_SET, patient.structure_set_uid)
     return node
 
 
@@ -25,4 +27,8 @@ def patient_of(node: Node) -> Patient:
     if instances and database and database.isOpen:
         frame_uid = database.instanceValue(instances.split()[0], _FRAME_TAG)
     registered = shown.IsA("vtkMRMLTransformableNode") and shown.GetParentTransformNode()
-    return Patient(patient_id, frame_of_reference_uid="" if registered else frame_uid)
+    return Patient(
+        patient_id,
+        frame_of_reference_uid="" if registered else frame_uid,
+        structure_set_uid=node.GetAttribute(_STRUCTURE_SET) or "",
+    )

@@ -9,10 +9,11 @@ from protonverify.io import dicom
 from protonverify.io.rtdose import read_rtdose
 from protonverify.io.rtstruct import read_rtstruct
 from protonverify.io.scan_files import SCAN_FILE
+from protonverify.io.tables import read_numbers
 from protonverify_slicer.dependencies import ensure_dependencies
 from protonverify_slicer.display import show_as_dose
 from protonverify_slicer.identity import with_identity
-from protonverify_slicer.records import add_plan, add_rf, add_scan
+from protonverify_slicer.records import add_beam_model, add_calibration, add_plan, add_rf, add_scan
 from protonverify_slicer.scene import Node
 from protonverify_slicer.segmentations import add_segmentation
 from protonverify_slicer.volumes import add_volume
@@ -24,6 +25,10 @@ _MODALITIES = ("RTPLAN", "RTDOSE", "RTSTRUCT")
 def import_file(path: Path) -> tuple[str, Node]:
     """The parameter that the file is for, and its node."""
     dicom.require_existing(path)
+    if path.suffix.lower() in (".txt", ".csv", ".tsv", ".bdl", ".dat"):
+        if max(map(len, read_numbers(path)[0]), default=0) > 2:
+            return "beam_model", add_beam_model(path)
+        return "calibration", add_calibration(path)
     if path.is_dir() or (path.suffix.lower() != ".dcm" and (path.parent / SCAN_FILE).is_file()):
         return "scan", add_scan(path if path.is_dir() else path.parent, "Scan")
     if path.suffix.lower() in (".h5", ".hdf5"):
@@ -45,10 +50,10 @@ def import_file(path: Path) -> tuple[str, Node]:
             return "dose", with_identity(show_as_dose(node, float(dose.values.max())), dose.patient)
         case "RTSTRUCT":
             structures = read_rtstruct(path)
-            node = add_segmentation(structures.masks, f"Structures {name}".strip())
+            node = add_segmentation(structures, f"Structures {name}".strip())
             return "structures", with_identity(node, structures.patient)
     raise InputError(
-        f"{path.name} is not an RT Ion Plan, RTDOSE, RTSTRUCT, RF file or scan. "
+        f"{path.name} is not an RT Ion Plan, RTDOSE, RTSTRUCT, beam model, calibration, RF file or scan. "
         "Load images with Slicer's Add Data or DICOM module."
     )
 

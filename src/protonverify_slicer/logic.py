@@ -1,6 +1,7 @@
 """What both Logic classes do: run stages in a child process, and bring the results into the scene."""
 
 import atexit
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,15 +12,14 @@ import slicer
 from slicer.ScriptedLoadableModule import ScriptedLoadableModuleLogic
 
 from protonverify.core.errors import InputError
-from protonverify.core.volume import Volume
-from protonverify.io.images import read_segments
+from protonverify.io.segments import read_segments
 from protonverify_slicer.dependencies import ensure_dependencies, ensure_engine
 from protonverify_slicer.display import show_as_ct
 from protonverify_slicer.identity import patient_of
 from protonverify_slicer.importing import import_file, rt_files_in_database
 from protonverify_slicer.job import Job
 from protonverify_slicer.parameters import Parameters, Reference, References, Setting
-from protonverify_slicer.records import add_plan, export_plan
+from protonverify_slicer.records import add_plan, export_beam_model, export_calibration, export_plan
 from protonverify_slicer.scene import Node, as_shown, filed
 from protonverify_slicer.segmentations import add_segmentation, export_structures
 from protonverify_slicer.volumes import add_volume, read_as_stored
@@ -29,6 +29,7 @@ POLL_MS = 100
 # Messages name the command line's options.
 _IN_THE_PANEL = {
     "give --beam-model generic": "tick 'Generic beam model for any plan' under Advanced",
+    "with --overwrite": "after deleting it",
     "compare their shapes with --normalise": "tick 'Compare shapes only' under Advanced",
 }
 
@@ -37,11 +38,18 @@ class SharedParameters(Parameters):
     structures = Reference("structures", export_structures)
     target = Setting("")
     plan = Reference("plan", export_plan)
+    beam_model = Reference("beam model", export_beam_model)
+    calibration = Reference("CT calibration", export_calibration)
+    dose_engine = Setting("monte-carlo", ("monte-carlo", "pencil"))
+    uncertainty_percent = Setting(1.0)
     dose_gy = Setting(2.0)
     generic_beam_model = Setting(False)
     seed = Setting(0)
     gamma_percent = Setting(3.0)
     gamma_mm = Setting(3.0)
+    gamma_threshold_percent = Setting(10.0)
+    gamma_local = Setting(False)
+    volume_at_gy = Setting("")
 
     metrics = Setting({})
     summary = Setting("")
@@ -88,7 +96,7 @@ class Logic(ScriptedLoadableModuleLogic):
         self.parameters.update(**self.presets[name])
 
     def import_file(self, path: str | Path) -> Node:
-        """Load an RT Ion Plan, RTDOSE, RTSTRUCT, RF file or scan, and choose it as that input."""
+        """Load an RT Ion Plan, RTDOSE, RTSTRUCT, beam model, calibration, RF or scan, as that input."""
         with filed(self.patient_node):
             name, node = import_file(Path(path))
         if name in self.parameters.declared():
@@ -113,6 +121,11 @@ class Logic(ScriptedLoadableModuleLogic):
             raise InputError(f"Choose stages from: {', '.join(self.stages)}.")
         return self._start(sorted(stages, key=self.stages.index), blocking)
 
+    def export_dicom(self, folder: str | Path, blocking: bool = True) -> Job:
+        """The calculated doses and synthetic CTs, for the planning system, into a new or empty folder."""
+        self._export_folder = Path(folder).resolve()
+        return self._start(["export"], blocking)
+
     def cancel(self, *_: Any) -> None:
         if self.job and self.running:
             self.job.cancel()
@@ -132,7 +145,8 @@ class Logic(ScriptedLoadableModuleLogic):
         except BaseException:
             work.remove()
             raise
-        self.job, self._work, self._beside = job, work, None if "sample" in stages else self.patient_node
+        self.job, self._work, self._beside = job, work, self.patient_node
+        self._is_sample = "sample" in stages
         self._closing = slicer.mrmlScene.AddObserver(slicer.mrmlScene.StartCloseEvent, self.cancel)
         atexit.register(self.cancel)
         self._timer.start()
@@ -170,9 +184,9 @@ class Logic(ScriptedLoadableModuleLogic):
         values: dict[str, Any] = {}
         title = self.moduleName
         with (
-            filed(self._beside, f"{title} results")
-            if self._beside
-            else filed(None, subject=f"{title} phantom")
+            filed(None, subject=f"{title} phantom")
+            if self._is_sample
+            else filed(self._beside, f"{title} results")
         ):
             for load, outcome in zip(self._work.loaders, job.outcomes, strict=True):
                 load(outcome, values)
@@ -201,7 +215,6 @@ class Logic(ScriptedLoadableModuleLogic):
         work.makes("structures", "phantom/structures.seg.nrrd")
 
         def load(outcome: dict[str, Any], values: dict[str, Any]) -> None:
-            masks, grid = read_segments(folder / "structures.seg.nrrd")
             values.update(
                 {name: None for name, one in self.parameters.declared().items() if isinstance(one, Reference)}
             )
@@ -212,9 +225,7 @@ class Logic(ScriptedLoadableModuleLogic):
                         add_volume(read_as_stored(folder / "ct.nrrd"), f"{site.capitalize()} CT"), site
                     )
                 },
-                structures=add_segmentation(
-                    {name: Volume(mask, grid) for name, mask in masks.items()}, "Structures"
-                ),
+                structures=add_segmentation(read_segments(folder / "structures.seg.nrrd"), "Structures"),
                 target=outcome["target"],
                 plan=add_plan(folder / "plan.dcm", "Plan"),
             )
@@ -225,25 +236,65 @@ class Logic(ScriptedLoadableModuleLogic):
     def _add_planning(self, work: Work, ct: Path) -> None:
         parameters = self.parameters
         structures, path = work.file("structures"), work.makes("plan", "plan.dcm")
-        try:
-            gantry_deg = list(map(float, parameters.gantry_deg.replace(";", ",").replace(",", " ").split()))
-        except ValueError:
-            gantry_deg = []
+        gantry_deg = _numbers_in(parameters.gantry_deg, "gantry angles")
         if not (gantry_deg and parameters.target):
             raise InputError("To make a plan, choose the target, and give gantry angles such as 90, 270.")
         options = {"ct": ct, "structures": structures, "target": parameters.target, "gantry": gantry_deg}
         work.add(
             ["plan"],
-            {**options, "dose_gy": parameters.dose_gy, "out": path},
+            {**options, **self._site_options(work), "dose_gy": parameters.dose_gy, "out": path},
             3 * len(gantry_deg),
             lambda _, values: values.update(plan=add_plan(path, "Plan")),
         )
 
-    def _dose_options(self) -> dict[str, Any]:
-        return {"beam_model": "generic" if self.parameters.generic_beam_model else None}
+    def _site_options(self, work: Work) -> dict[str, Any]:
+        generic = "generic" if self.parameters.generic_beam_model else None
+        return {
+            "beam_model": work.file_if_any("beam_model") or generic,
+            "calibration": work.file_if_any("calibration"),
+        }
+
+    def _dose_options(self, work: Work) -> dict[str, Any]:
+        sampling = {name: getattr(self.parameters, name) for name in ("uncertainty_percent", "seed")}
+        return {
+            "plan": work.file("plan"),
+            "structures": work.file_if_any("structures"),
+            **self._site_options(work),
+            **sampling,
+        }
+
+    def _dose_seconds(self, voxel_mm: float) -> float:
+        """Typically, for one dose."""
+        noise = self.parameters.uncertainty_percent * voxel_mm / 2
+        return 0.5 if self.parameters.dose_engine == "pencil" else 0.5 + 5 / noise**2
 
     def _gamma_title(self) -> str:
-        return f"Gamma {self.parameters.gamma_percent:g}%/{self.parameters.gamma_mm:g} mm"
+        parameters = self.parameters
+        kind = "Local gamma" if parameters.gamma_local else "Gamma"
+        return f"{kind} {parameters.gamma_percent:g}%/{parameters.gamma_mm:g} mm"
 
     def _gamma_options(self) -> dict[str, Any]:
-        return {"gamma": [self.parameters.gamma_percent, self.parameters.gamma_mm]}
+        parameters = self.parameters
+        return {
+            "gamma": [parameters.gamma_percent, parameters.gamma_mm],
+            "threshold_percent": parameters.gamma_threshold_percent,
+            "local": parameters.gamma_local,
+            "volume_at": _numbers_in(parameters.volume_at_gy, "doses for Vx") or None,
+        }
+
+    def _add_exporting(self, work: Work, files: list[Any]) -> None:
+        folder = self._export_folder
+
+        def load(outcome: dict[str, Any], values: dict[str, Any]) -> None:
+            values.update(summary=f"{outcome['dicom_files']} DICOM files are in {folder}.")
+
+        work.add(["export", *files], {"plan": work.file("plan"), "out": folder}, 5, load)
+
+
+def _numbers_in(text: str, what: str) -> list[float]:
+    """Commas part them, unless there are spaces or semicolons; then one between digits is a decimal comma."""
+    parts = re.split(r"[;\s]+|,\s+" if re.search(r"[;\s]", text.strip()) else ",", text.strip())
+    try:
+        return [float(part.strip(",").replace(",", ".")) for part in parts if part.strip(",")]
+    except ValueError as error:
+        raise InputError(f"The {what} are '{text}'; give numbers such as 20, 90.") from error

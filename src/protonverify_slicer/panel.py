@@ -1,6 +1,7 @@
 """What both panels do. A widget that is named after a parameter shows and sets it."""
 
 import logging
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from protonverify_slicer.logic import Logic
 from protonverify_slicer.scene import KIND
 from protonverify_slicer.segmentations import segment_ids
 
-FILE_FILTER = "Plans, doses, structures, RF and scans (*.dcm *.h5 *.hdf5 scan.json);;All files (*)"
+FILE_FILTER = "What can be imported (*.dcm *.h5 *.hdf5 scan.json *.txt *.csv *.bdl);;All files (*)"
 # For each class of widget that holds a plain value: the property, and the signal of its change.
 _VALUES = {
     "QCheckBox": ("checked", "toggled(bool)"),
@@ -27,6 +28,8 @@ _VALUES = {
 }
 _KINDS = {
     "plan": ("vtkMRMLTextNode", "plan"),
+    "beam_model": ("vtkMRMLTextNode", "beam model"),
+    "calibration": ("vtkMRMLTextNode", "calibration"),
     "rf": ("vtkMRMLScalarVolumeNode", "RF"),
     "scan": ("vtkMRMLScalarVolumeNode", "scan"),
 }
@@ -64,6 +67,7 @@ class Panel(ScriptedLoadableModuleWidget, slicer.util.VTKObservationMixin):
         self.connect(ui.importDatabaseButton, "clicked()", self._import_from_database)
         self.connect(ui.applyButton, "clicked()", lambda: self.logic.apply(blocking=False))
         self.connect(ui.cancelButton, "clicked()", self.logic.cancel)
+        self.connect(ui.exportButton, "clicked()", self._export)
         self.connect(ui.showButton, "clicked()", self.logic.show)
         for stage in self.logic.stages:
             self.connect(
@@ -171,7 +175,7 @@ class Panel(ScriptedLoadableModuleWidget, slicer.util.VTKObservationMixin):
         for part in (ui.sampleButton, ui.inputs, ui.stages, ui.advanced, ui.preset, ui.start, ui.applyButton):
             part.enabled = not running
         ui.cancelButton.enabled = ui.progress.visible = running
-        ui.showButton.enabled = not running and self.logic.patient_node is not None
+        ui.showButton.enabled = ui.exportButton.enabled = not running and self.logic.patient_node is not None
         if running:
             ui.progress.value = round(100 * job.share_done)
             ui.status.text = f"{job.stage}: {_time_left(job)}"
@@ -194,6 +198,14 @@ class Panel(ScriptedLoadableModuleWidget, slicer.util.VTKObservationMixin):
     def _import_file(self) -> None:
         for path in qt.QFileDialog.getOpenFileNames(self.parent, "Import", "", FILE_FILTER):
             self.logic.import_file(path)
+
+    def _export(self) -> None:
+        if folder := qt.QFileDialog.getExistingDirectory(
+            self.parent, "Export DICOM into a new folder within"
+        ):
+            self.logic.export_dicom(
+                Path(folder) / time.strftime("ProtonVerify %Y-%m-%d %H.%M.%S"), blocking=False
+            )
 
     def _import_from_database(self) -> None:
         files = self.logic.files_in_dicom_database()

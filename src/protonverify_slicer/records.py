@@ -15,8 +15,10 @@ from protonverify.core.errors import InputError
 from protonverify.core.grid import Grid, Vector, vector
 from protonverify.core.patient import Patient
 from protonverify.core.volume import Volume
+from protonverify.io.beam_model import read_beam_model
+from protonverify.io.calibration import read_calibration
 from protonverify.io.images import write_image
-from protonverify.io.rtplan import read_plan
+from protonverify.io.rtplan import is_treatment, read_plan
 from protonverify.io.scan_files import GEOMETRY_FILE, PROJECTIONS_FILE, SCAN_FILE, require_scan_files
 from protonverify_slicer.identity import with_identity
 from protonverify_slicer.scene import KIND, Node, add_node
@@ -30,29 +32,58 @@ def _require_kind(node: Node, kind: str) -> None:
         raise InputError(f"'{node.GetName()}' is no {kind} from this module. Load one with Import.")
 
 
-def add_plan(path: Path, name: str) -> Node:
-    """The DICOM file itself, in base 64, so that nothing of it is lost."""
-    patient = read_plan(path).patient
+def _add_file(path: Path, name: str, kind: str) -> Node:
+    """The file itself, in base 64, so that nothing of it is lost."""
     node = add_node("vtkMRMLTextNode", name)
-    node.SetAttribute(KIND, "plan")
+    node.SetAttribute(KIND, kind)
     node.SetText(base64.encodebytes(path.read_bytes()).decode())
     node.SetForceCreateStorageNode(True)
-    return with_identity(node, patient)
+    return node
 
 
-def _plan_bytes(node: Node) -> bytes:
-    _require_kind(node, "plan")
+def add_plan(path: Path, name: str) -> Node:
+    patient = read_plan(path).patient
+    return with_identity(_add_file(path, name, "plan"), patient)
+
+
+def add_beam_model(path: Path) -> Node:
+    read_beam_model(path)
+    return _add_file(path, path.stem, "beam model")
+
+
+def add_calibration(path: Path) -> Node:
+    """As stopping power, since one of densities may be spread over two files."""
+    calibration, node = read_calibration(path), add_node("vtkMRMLTextNode", path.stem)
+    node.SetAttribute(KIND, "calibration")
+    rows = zip(calibration.hu, calibration.relative_stopping_power, strict=True)
+    node.SetText("HU,stopping power\n" + "".join(f"{hu},{value}\n" for hu, value in rows))
+    return node
+
+
+def export_beam_model(node: Node, stem: Path) -> Path:
+    stem.write_bytes(_file_bytes(node, "beam model"))
+    return stem
+
+
+def export_calibration(node: Node, stem: Path) -> Path:
+    _require_kind(node, "calibration")
+    stem.write_text(node.GetText())
+    return stem
+
+
+def _file_bytes(node: Node, kind: str = "plan") -> bytes:
+    _require_kind(node, kind)
     return base64.b64decode(node.GetText())
 
 
 def export_plan(node: Node, stem: Path) -> Path:
-    (path := stem.with_suffix(".dcm")).write_bytes(_plan_bytes(node))
+    (path := stem.with_suffix(".dcm")).write_bytes(_file_bytes(node))
     return path
 
 
 def isocentre_mm(plan: Node) -> Vector:
-    beams = pydicom.dcmread(BytesIO(_plan_bytes(plan)), force=True).IonBeamSequence
-    beam = next(beam for beam in beams if beam.get("TreatmentDeliveryType") != "SETUP")
+    beams = pydicom.dcmread(BytesIO(_file_bytes(plan)), force=True).IonBeamSequence
+    beam = next(filter(is_treatment, beams))
     return vector(list(beam.IonControlPointSequence[0].IsocenterPosition))
 
 

@@ -69,6 +69,8 @@ def filed(beside: Node | None, folder_name: str = "", subject: str = "") -> Iter
         for node in filter(slicer.mrmlScene.IsNodePresent, added()):
             slicer.mrmlScene.RemoveNode(node)
         raise
+    if not added():
+        return
     hierarchy = slicer.mrmlScene.GetSubjectHierarchyNode()
     study = new_study(subject) if subject else beside and ancestor_at(beside, "Study")
     parent = study or hierarchy.GetSceneItemID()

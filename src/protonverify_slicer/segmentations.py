@@ -2,15 +2,17 @@
 
 import colorsys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import slicer
+import vtk
 from vtk.util.numpy_support import numpy_to_vtk
 
 from protonverify.core.errors import InputError
-from protonverify.core.structures import unused_name
+from protonverify.core.structures import Material, Structures, unused_name
 from protonverify.core.volume import Volume
-from protonverify.io.images import write_segments
+from protonverify.io.segments import write_segments
 from protonverify_slicer.scene import Node, add_node
 from protonverify_slicer.volumes import in_world, to_ras
 
@@ -41,28 +43,39 @@ def mask_of(node: Node, segment_id: str) -> Volume | None:
     return in_world(image, node.GetParentTransformNode(), 0) if values.any() else None
 
 
+def _material_of(segment: Any) -> Material:
+    tags = {}
+    for key in Material("any", 1).as_tags():
+        segment.GetTag(key, value := vtk.reference(""))
+        tags[key] = value.get()
+    return Material.from_tags(tags)
+
+
 def export_structures(node: Node, folder: Path) -> Path:
     folder.mkdir()
     for n, (name, segment_id) in enumerate(segment_ids(node).items()):
         if mask := mask_of(node, segment_id):
-            write_segments(folder / f"{n:03d}.seg.nrrd", {name: mask.values > 0}, mask.grid)
+            material = _material_of(node.GetSegmentation().GetSegment(segment_id))
+            write_segments(folder / f"{n:03d}.seg.nrrd", Structures({name: mask}, materials={name: material}))
     if not any(folder.iterdir()):
         raise InputError(f"'{node.GetName()}' holds no segment with any voxels.")
     return folder
 
 
-def add_segmentation(masks: dict[str, Volume], name: str) -> Node:
+def add_segmentation(structures: Structures, name: str) -> Node:
     node = add_node("vtkMRMLSegmentationNode", name)
     node.CreateDefaultDisplayNodes()
     node.GetDisplayNode().SetVisibility2DFill(False)  # a fill would tint the dose wash
-    for n, (title, mask) in enumerate(masks.items()):
+    for n, (title, mask) in enumerate(structures.masks.items()):
         image = slicer.vtkOrientedImageData()
         image.SetDimensions(*mask.grid.size)
         image.SetImageToWorldMatrix(to_ras(mask.grid))
         image.GetPointData().SetScalars(
             numpy_to_vtk((mask.values >= 0.5).astype(np.uint8).ravel(), deep=True)
         )
-        node.AddSegmentFromBinaryLabelmapRepresentation(
+        segment_id = node.AddSegmentFromBinaryLabelmapRepresentation(
             image, title, colorsys.hsv_to_rgb(n * GOLDEN_SHARE % 1, 0.7, 0.85)
         )
+        for tag in structures.materials.get(title, Material()).as_tags().items():
+            node.GetSegmentation().GetSegment(segment_id).SetTag(*tag)
     return node

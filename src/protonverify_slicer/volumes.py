@@ -78,6 +78,7 @@ def export_dose(node: Node, stem: Path) -> Path:
         )
     stated = json.loads(node.GetAttribute(_DOSE) or "{}")
     dose = Dose(volume.values, volume.grid, kind=DoseKind(**stated.get("kind", {})))
+    dose = replace(dose, noise_percent=stated.get("noise_percent", 0))
     if box := stated.get("measured"):
         if node.GetParentTransformNode():
             raise InputError(f"'{node.GetName()}' is a measured dose, which cannot be moved from its probe.")
@@ -91,7 +92,7 @@ def fill_node(node: Node, volume: Volume) -> Node:
     slicer.util.updateVolumeFromArray(node, np.ascontiguousarray(volume.values))
     if isinstance(volume, Dose):
         stated = {"kind": asdict(volume.kind), "measured": volume.measured and asdict(volume.measured)}
-        node.SetAttribute(_DOSE, json.dumps(stated))
+        node.SetAttribute(_DOSE, json.dumps({**stated, "noise_percent": volume.noise_percent}))
         node.SetAttribute(_SLICER_RT_DOSE, None if volume.kind.scale == "relative" else "1")
     return node
 

@@ -65,7 +65,7 @@ class Work:
         same_patient(
             {
                 title: replace(patient, frame_of_reference_uid="") if registered else patient
-                for title, patient in self._patients.items()
+                for title, patient in sorted(self._patients.items(), key=lambda entry: entry[0] == "plan")
             }
         )
 

@@ -19,6 +19,7 @@ MAX_ITERATIONS = 10
 CONVERGED_RESIDUAL = 0.1  # the paper's rule
 NOISE_FLOOR_MARGIN = 1.2
 EQUALISED_UP_TO_HZ = 200e3
+TISSUE_EDGES_FROM_HZ = 50e3
 NOISE_ONLY_ABOVE_HZ = 1.5e6
 LISTENING_DEPTHS = 1.1  # later echoes add little but what comes from outside the box
 FADED_SHARE = 0.1
@@ -53,6 +54,7 @@ class TimeReversal:
         # Re-emitting a record that ends abruptly would ring at the grid's highest frequency.
         fade = np.sin(np.pi / 2 * np.minimum(np.linspace(1, 0, self._samples) / FADED_SHARE, 1)) ** 2
         self._equaliser = as_floats((fade[:, None] * cosines * weights)[:, weights > 1e-3 * weights.max()])
+        self._first_edge_term = int(np.searchsorted(frequency_hz, TISSUE_EDGES_FROM_HZ))
         self._noise_band = as_floats(cosines[:, frequency_hz > NOISE_ONLY_ABOVE_HZ])
 
         root_stiffness = medium.map_of("sound_speed_m_s") * np.sqrt(medium.map_of("density_kg_m3"))
@@ -63,10 +65,10 @@ class TimeReversal:
     def _equalise(self, rf: Array) -> Array:
         return as_floats(rf[:, : self._samples]) @ self._equaliser
 
-    def _noise_energy(self, rf: Array) -> float:
+    def _noise_energy(self, rf: Array, terms: slice = slice(None)) -> float:
         """What white noise adds to the equalised RF's energy, judged from frequencies that hold no signal."""
         variance = np.mean((rf[:, : self._samples] @ self._noise_band) ** 2)
-        return float(variance * len(rf) * squared_norm(self._equaliser))
+        return float(variance * len(rf) * squared_norm(self._equaliser[:, terms]))
 
     def forward(self, scaled_pressure: Array) -> Array:
         return self._equalise(self._waves.forward(self._scale * scaled_pressure))
@@ -95,9 +97,15 @@ class TimeReversal:
         return Reversal(self._scale * estimate, residuals)
 
     def fit(self, source_pa: Array, rf_pa: Array) -> tuple[float, float]:
-        """The factor on a source that fits the RF best, and the share of the signal's energy explained."""
+        """The factor on a source that fits the RF best, and the two signals' correlation at high frequencies.
+
+        Low frequencies fit in almost any anatomy. The high ones come from the edges of tissues, and fit only
+        if those are where the CT and the probe's pose say.
+        """
         predicted, recorded = self._equalise(self._waves.forward(source_pa)), self._equalise(rf_pa)
-        factor = max(float((predicted * recorded).sum(dtype=float)) / max(squared_norm(predicted), 1e-30), 0)
-        return factor, factor**2 * squared_norm(predicted) / (
-            squared_norm(recorded) - self._noise_energy(rf_pa)
-        )
+        products = (predicted * recorded).sum(axis=0, dtype=float)
+        factor = max(products.sum() / max(squared_norm(predicted), 1e-30), 0)
+        edges = slice(self._first_edge_term, None)
+        signal = squared_norm(recorded[:, edges]) - self._noise_energy(rf_pa, edges)
+        norms = np.sqrt(max(signal * squared_norm(predicted[:, edges]), 0))
+        return float(factor), min(float(products[edges].sum() / norms), 1) if norms else 0.0

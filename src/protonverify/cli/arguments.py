@@ -68,9 +68,24 @@ class _Command:
             "--gamma", type=_numbers(2), default=(None, None), metavar="PERCENT,MM", help="(default 3,3)"
         )
         self.option("--threshold-percent", type=float, help="of the maximum, for gamma (default 10)")
+        self.option("--local", action="store_true", help="gamma's percent is of the dose at each point")
+        self.option(
+            "--volume-at", dest="levels", type=_numbers(), default=(), metavar="GY,GY", help="report Vx"
+        )
 
-    def dose_kind(self) -> None:
-        self.option("--beam-model", metavar="generic", help="use the built-in model for any machine's plan")
+    def site(self) -> None:
+        self.file(
+            "--beam-model", "MCsquare BDL or CSV; 'generic' takes the built-in one for any machine", False
+        )
+        self.file(
+            "--calibration", "CT numbers against stopping power or mass density (default: generic)", False
+        )
+
+    def calculation(self, engine: str) -> None:
+        self.site()
+        self.option(engine, choices=("monte-carlo", "pencil"), help="(default monte-carlo)")
+        self.option("--uncertainty-percent", type=float, help="of Monte Carlo in the high dose (default 1)")
+        self.seed()
         self.option("--per-fraction", action="store_true", help="one fraction instead of the whole course")
         self.option("--physical", action="store_true", help="absorbed instead of RBE-weighted dose")
 
@@ -124,12 +139,15 @@ def build_parser() -> argparse.ArgumentParser:
     _add_train(group("train", "train a network on simulated cases"))
 
     benchmark = _Command(commands, "benchmark", "benchmark:benchmark", "time the kernels beside their peers")
-    benchmark.option("kernel", nargs="?", choices=("waves", "rooster"), help="only this one")
     benchmark.option(
-        "--full", action="store_true", help="all of k-Wave's steps, and RTK at 2 mm; about 15 minutes"
+        "kernel",
+        nargs="?",
+        choices=("waves", "rooster", "monte-carlo", "pencil", "gamma"),
+        help="only this one",
     )
+    benchmark.option("--full", action="store_true", help="all of k-Wave's steps, RTK at 2 mm, MCsquare to 1%")
     install = _Command(commands, "install", "benchmark:install", "download peers into folders of their own")
-    install.option("peers", nargs="+", choices=("kwave", "rtk"))
+    install.option("peers", nargs="+", choices=("kwave", "rtk", "mcsquare", "pyradplan"))
     return parser
 
 
@@ -139,6 +157,10 @@ def _add_files(commands: Any) -> None:
     convert = _Command(commands, "convert", "files:convert", "rewrite a volume, in HU or Gy")
     convert.file("source", f"{CT}, or RTDOSE")
     convert.file("destination", "its name gives the format")
+    export = _Command(commands, "export", "files:export", "synthetic CTs and doses as DICOM", "DIR")
+    export.file("--plan", "the RT Ion Plan with whose patient, study and frame they are filed")
+    export.file("--ct", f"one synthetic CT, or {SERIES}", False)
+    export.option("--dose", type=Path, nargs="+", default=[], help=DOSE)
 
 
 def _add_dose(commands: Any) -> None:
@@ -150,13 +172,21 @@ def _add_dose(commands: Any) -> None:
     plan.option("--dose-gy", type=float, help="the target's RBE-weighted mean in a fraction (default 2)")
     plan.option("--fractions", type=int, help="(default 1)")
     plan.option("--margin-mm", type=float, help="(default 5)")
+    plan.site()
 
     dose = _Command(commands, "dose", "dose:dose", "calculate a plan's dose on a CT", "DOSE")
-    dose.file("--ct", CT)
+    dose.file("--ct", f"{CT}; not needed if the structures give outline and density", False)
     dose.file("--plan", "an RT Ion Plan")
-    dose.option("--engine", choices=("pencil",), help="(default pencil)")
+    dose.file("--structures", "for their outline and density overrides", False)
+    dose.option(
+        "--beam", action="append", default=[], help="only this one, by name or number; may be repeated"
+    )
+    dose.option(
+        "--gantry", dest="gantry_deg", type=_numbers(), metavar="DEG,DEG", help="in place of the plan's"
+    )
     dose.option("--voxel-mm", type=float, help="(default 2)")
-    dose.dose_kind()
+    dose.file("--grid", "a dose or CT whose voxels to use instead", False)
+    dose.calculation("--engine")
 
 
 def _add_acoustic(commands: Any) -> None:
@@ -220,7 +250,7 @@ def _add_cone_beam(cbct: Any, commands: Any) -> None:
     adapt.file("--reference", "the day's true series to compare with (default: planning)", False)
     adapt.option("--dose-voxel-mm", type=float, help="(default 2)")
     adapt.gamma()
-    adapt.dose_kind()
+    adapt.calculation("--dose-engine")
     adapt.weights()
 
 

@@ -130,6 +130,12 @@ class Grid:
         counts = np.maximum(np.ceil(self.extent_mm / np.asarray(spacing_mm) - 1e-6), 1)
         return Grid.centred(counts[::-1], spacing_mm, self.centre_mm, self.axes)
 
+    def aligned_over(self, points_mm: Array) -> Grid:
+        """The part of this lattice, continued where need be, whose voxels cover the points."""
+        indices = self.to_index(points_mm)
+        first, last = np.floor(indices.min(axis=0) + 0.501), np.ceil(indices.max(axis=0) - 0.501)
+        return Grid.create((last - first + 1)[::-1], self.spacing_mm, self.to_patient(first), self.axes)
+
     def upright(self, spacing_mm: ArrayLike) -> Grid:
         return Grid.covering(self.corners_mm, spacing_mm)
 

@@ -14,6 +14,13 @@ _LEFT_BY_POSTURE = {"S": (1, 0, 0), "P": (-1, 0, 0), "DL": (0, 0, -1), "DR": (0,
 
 
 @dataclass(frozen=True, eq=False)
+class RangeShifter:
+    name: str
+    water_mm: Array  # for each spot: zero where it is out, and NaN where the plan does not say
+    distance_mm: Array  # for each spot, from its downstream face to the isocentre
+
+
+@dataclass(frozen=True, eq=False)
 class Beam:
     name: str
     gantry_deg: float
@@ -24,6 +31,9 @@ class Beam:
     energy_mev: Array  # nominal, one for each spot
     position_mm: Array  # [spot, (x, y)] in the isocentre plane
     meterset: Array  # for each spot, in one fraction
+    range_shifter: RangeShifter | None = None
+    unmodelled: tuple[str, ...] = ()  # devices with which the beam can be listed, but has no dose
+    number: int = 0  # in the plan's file
 
     @property
     def axes(self) -> Array:

@@ -1,7 +1,7 @@
 """Outlined regions, and those that follow from CT numbers alone."""
 
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 import numpy as np
@@ -16,12 +16,37 @@ UNNAMED = "mask"
 SKIN_HU = -500
 
 
+@dataclass(frozen=True)
+class Material:
+    """What a structure means to a dose engine."""
+
+    role: str = ""  # "outline", or "support" for what the beam may cross outside that
+    stopping_power: float | None = None  # relative to water, in place of the CT's
+
+    def as_tags(self) -> dict[str, str]:
+        """As a Slicer segment carries it."""
+        return {f"ProtonVerify.{name}": str(value) for name, value in vars(self).items() if value}
+
+    @classmethod
+    def from_tags(cls, tags: dict[str, str]) -> "Material":
+        stopping_power = tags.get("ProtonVerify.stopping_power")
+        return cls(tags.get("ProtonVerify.role", ""), float(stopping_power) if stopping_power else None)
+
+
 @dataclass(frozen=True, eq=False)
 class Structures:
     """Masks by name, each on a grid of its own, with values from 0 outside to 1 inside."""
 
     masks: dict[str, Volume]
     patient: Patient = field(default_factory=Patient)
+    materials: dict[str, Material] = field(default_factory=dict)
+
+    def with_role(self, *roles: str) -> list[str]:
+        return [name for name, material in self.materials.items() if material.role in roles]
+
+    def without_outline(self) -> "Structures":
+        """For another day's anatomy, which the planning outline would cut."""
+        return replace(self, materials={name: replace(one, role="") for name, one in self.materials.items()})
 
     def find(self, name: str) -> Volume:
         """By name, in any letter case if that is unambiguous. A lone unnamed mask answers to every name."""

@@ -59,6 +59,7 @@ class DoseKind:
 class Dose(Volume):
     kind: DoseKind = field(default_factory=DoseKind)
     measured: Grid | None = None  # where set, the dose is unknown, not zero, outside this box
+    noise_percent: float = 0.0  # one standard deviation of a Monte Carlo dose, where that is high
 
     def physical(self) -> Dose:
         """Absorbed dose. One of unstated weighting is RBE-weighted, as planning systems export it."""

@@ -14,21 +14,20 @@ from scipy.ndimage import convolve1d
 
 from protonverify.core.errors import InputError
 from protonverify.core.grid import Array, Grid
-from protonverify.core.plan import Beam, Plan
-from protonverify.core.sampling import as_floats, bracket, gaussian_taps, lerp, resample
+from protonverify.core.materials import AIR_STOPPING_POWER
+from protonverify.core.plan import Plan
+from protonverify.core.sampling import as_floats, bracket, gaussian_taps, lerp
 from protonverify.core.simd import inlined, kernel
-from protonverify.core.structures import fill_axial_holes
 from protonverify.core.volume import PROTON_RBE, Dose, DoseKind, Volume
 from protonverify.dose import physics
 from protonverify.dose.beams_eye import BeamsEye
 from protonverify.dose.machine import GENERIC_BEAM_MODEL, BeamModel
+from protonverify.dose.matter import clear_outside_matter
 
 RUNGS_MM = np.array([0, 1.5, 3, 4.5, 7, 12, 22])
 FIELD_MARGIN_MM = 36.0
 RAY_MM = 2.0
 STEP_MM = 1.0
-MAX_CUT_PERCENT = 2
-AIR_STOPPING_POWER = 0.1  # below this, and open to the outside, no dose is reported
 
 
 class PencilBeamOperator:
@@ -41,13 +40,15 @@ class PencilBeamOperator:
         beam = eye.beam
         nominal_mev, layer_of_spot = np.unique(beam.energy_mev, return_inverse=True)
         self._layers = [np.flatnonzero(layer_of_spot == layer) for layer in range(len(nominal_mev))]
-        self._across_x = _profiles(
-            eye.x_mm, beam.position_mm[:, 0], model.at(beam.energy_mev, model.sigma_x_mm)
+        sigmas_mm, shares = (
+            model.at(beam.energy_mev, one) for one in (model.sigma_at_isocentre_mm, model.optics[:, :, 0])
         )
-        self._across_y = _profiles(
-            eye.y_mm, beam.position_mm[:, 1], model.at(beam.energy_mev, model.sigma_y_mm)
+        self._across_x = _profiles(eye.x_mm, beam.position_mm[:, 0], sigmas_mm[:, :, 0])
+        self._across_y = _profiles(eye.y_mm, beam.position_mm[:, 1], sigmas_mm[:, :, 1]) * as_floats(
+            shares.T[:, :, None]
         )
-        mean_mev = model.at(nominal_mev, model.mean_mev)
+        air_mm = AIR_STOPPING_POWER * max(model.plane_mm + eye.depth_mm[0], 0)
+        mean_mev = physics.energy_mev(physics.range_mm(model.at(nominal_mev, model.mean_mev)) - air_mm)
         self._depth_dose = physics.depth_dose_mev_mm(mean_mev, model.at(nominal_mev, model.spread_mev))
 
         # The paths that set the widths follow where spots are, not their weights, to keep this linear.
@@ -69,7 +70,12 @@ class PencilBeamOperator:
         ]
 
     def _fluence(self, protons: Array) -> Array:
-        return np.array([(self._across_y[n].T * protons[n]) @ self._across_x[n] for n in self._layers])
+        return np.array(
+            [
+                ((self._across_y[:, n].mT * protons[n]) @ self._across_x[:, n]).sum(axis=0)
+                for n in self._layers
+            ]
+        )
 
     def forward(self, protons: Array) -> Array:
         sheets = _deposit(
@@ -83,18 +89,17 @@ class PencilBeamOperator:
     def adjoint(self, dose: Array) -> Array:
         sheets = np.array([along_y @ as_floats(dose) @ along_x for along_y, along_x in self._blurs])
         fluence = _collect(sheets, self._rows, self._table_index, self._depth_dose, self._shares)
-        protons = np.empty(len(self._across_x), np.float32)
+        protons = np.empty(self._across_x.shape[1], np.float32)
         for layer, n in zip(fluence, self._layers, strict=True):
-            protons[n] = ((self._across_y[n] @ layer) * self._across_x[n]).sum(axis=1)
+            protons[n] = ((self._across_y[:, n] @ layer) * self._across_x[:, n]).sum(axis=(0, 2))
         return protons
 
 
 def _profiles(axis_mm: Array, centres_mm: Array, sigmas_mm: Array) -> Array:
-    """[spot, ray]: each spot's Gaussian in air along one axis, per mm."""
-    distance = (axis_mm - centres_mm[:, None]) / sigmas_mm[:, None]
-    return as_floats(
-        np.exp(-(distance**2) / 2) * (np.abs(distance) < 4) / (np.sqrt(2 * np.pi) * sigmas_mm[:, None])
-    )
+    """[Gaussian, spot, ray]: each spot in air along one axis, per mm."""
+    sigmas_mm = sigmas_mm.T[:, :, None]
+    distance = (axis_mm - centres_mm[:, None]) / sigmas_mm
+    return as_floats(np.exp(-(distance**2) / 2) * (np.abs(distance) < 4) / (np.sqrt(2 * np.pi) * sigmas_mm))
 
 
 def _blur_matrix(count: int, sigma_rays: float) -> Array:
@@ -163,41 +168,17 @@ def _collect(sheets: Array, rows: Array, table_index: Array, depth_dose: Array, 
     return fluence
 
 
-def protons_in(beam: Beam, plan: Plan, model: BeamModel) -> Array:
-    return beam.meterset * (
-        1 if plan.meterset_unit == "NP" else model.at(beam.energy_mev, model.protons_per_mu)
-    )
-
-
-def _require_whole_path(eye: BeamsEye, water_depth_mm: Array) -> None:
-    """A beam that meets tissue at the CT's very edge has crossed more of it, which the CT does not show."""
-    column, row = np.rint((eye.beam.position_mm - (eye.x_mm[0], eye.y_mm[0])) / eye.ray_mm).astype(int).T
-    along_spots_mm = water_depth_mm[:, row, column]
-    at_edge = 2 * along_spots_mm[(along_spots_mm > 0).argmax(axis=0), range(len(row))] / eye.step_mm
-    cut_percent = 100 * np.average(at_edge > 0.5, weights=eye.beam.meterset)
-    if cut_percent > MAX_CUT_PERCENT:
-        raise InputError(
-            f"{cut_percent:.0f}% of beam '{eye.beam.name}' enters where the CT cuts through the patient, so "
-            "its range is unknown. Use a CT that covers the beam's whole path."
-        )
-
-
 def pencil_beam_dose(
     plan: Plan, stopping_power: Volume, grid: Grid, model: BeamModel = GENERIC_BEAM_MODEL
 ) -> Dose:
     """RBE-weighted dose to water in one fraction."""
     dose = Dose(np.zeros(grid.shape, np.float32), grid, plan.patient, DoseKind("rbe", "fraction", "gy"))
     for beam in plan.beams:
+        if beam.range_shifter:
+            raise InputError(f"Beam '{beam.name}' uses a range shifter, which only Monte Carlo models.")
         eye = BeamsEye.through(beam, stopping_power.grid, beam.position_mm, FIELD_MARGIN_MM, RAY_MM, STEP_MM)
         water_depth_mm = eye.water_depth_mm(stopping_power)
-        in_matter = np.flatnonzero(water_depth_mm.max(axis=(1, 2)) > 0.5)
-        if len(in_matter) < 2:
-            raise InputError(
-                f"Beam '{beam.name}' misses the patient. Check that the plan was made on this CT."
-            )
-        if stopping_power.values.min() < AIR_STOPPING_POWER:  # a phantom with no air ends where its grid does
-            _require_whole_path(eye, water_depth_mm)
-        operator = PencilBeamOperator(eye, water_depth_mm, model, slice(max(in_matter[0] - 5, 0), None))
-        operator.eye.add_to(operator.forward(PROTON_RBE * protons_in(beam, plan, model)), dose)
-    dose.values[~fill_axial_holes(resample(stopping_power, grid, None).values > AIR_STOPPING_POWER)] = 0
-    return dose
+        first_in_matter = int(np.argmax(water_depth_mm.max(axis=(1, 2)) > 0.5))
+        operator = PencilBeamOperator(eye, water_depth_mm, model, slice(max(first_in_matter - 5, 0), None))
+        operator.eye.add_to(operator.forward(PROTON_RBE * model.protons_in(beam, plan)), dose)
+    return clear_outside_matter(dose, stopping_power)

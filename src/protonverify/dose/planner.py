@@ -14,6 +14,7 @@ from protonverify.core.structures import centroid_mm
 from protonverify.core.volume import Volume
 from protonverify.dose import physics
 from protonverify.dose.beams_eye import BeamsEye
+from protonverify.dose.checks import require_calculable
 from protonverify.dose.machine import GENERIC_BEAM_MODEL, BeamModel
 from protonverify.dose.pencil import PencilBeamOperator, pencil_beam_dose
 
@@ -58,6 +59,8 @@ def plan_beams(
         )
         beams.append(_cover(beam, stopping_power, nearness, points_mm, margin_mm, model))
     plan = Plan(tuple(beams), model.name, patient=replace(stopping_power.patient, position=position))
+    for beam in beams:
+        require_calculable(beam, stopping_power)
     scale = dose_gy / pencil_beam_dose(plan, stopping_power, grid, model).values[inside].mean(dtype=float)
     return replace(plan, beams=tuple(replace(beam, meterset=beam.meterset * scale) for beam in beams))
 
@@ -85,11 +88,12 @@ def _place_spots(eye: BeamsEye, water_depth_mm: Array, wanted: Array, model: Bea
     """A spot wherever a Bragg peak on a regular lattice of rays and ranges falls in the wanted region."""
     reach_mm = physics.range_mm(model.mean_mev)
     spread_mm = physics.range_spread_mm(model.mean_mev, model.spread_mev)
-    deepest_mm = water_depth_mm[wanted].max()
-    if not reach_mm[0] < deepest_mm < reach_mm[-1]:
+    deepest_mm, front_mm = water_depth_mm[wanted].max(), np.percentile(water_depth_mm[wanted], 2)
+    if not (reach_mm[0] < min(front_mm + FALL_OFF_MM, deepest_mm) and deepest_mm < reach_mm[-1]):
         raise InputError(
-            f"From gantry {eye.beam.gantry_deg:g} the target ends {deepest_mm:.0f} mm of water deep, "
-            f"but the beam model reaches from {reach_mm[0]:.0f} to {reach_mm[-1]:.0f} mm. Try another angle."
+            f"From gantry {eye.beam.gantry_deg:g} the target lies {front_mm:.0f} to {deepest_mm:.0f} mm of "
+            f"water deep, but the beam model reaches from {reach_mm[0]:.0f} to {reach_mm[-1]:.0f} mm. "
+            "Try another angle."
         )
     ranges_mm = [deepest_mm]
     while ranges_mm[-1] > reach_mm[0]:

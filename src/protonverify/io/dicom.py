@@ -23,6 +23,10 @@ from protonverify.core.patient import Patient
 SLICE_TOLERANCE_MM = 0.1
 # DICOM demands a frame of reference even of objects made from images that have none.
 _INVENTED_FRAME = "Image without a frame of reference"
+_DETAILS = (
+    *("PatientBirthDate", "PatientSex", "StudyDate", "StudyTime", "StudyID"),
+    *("AccessionNumber", "ReferringPhysicianName"),
+)
 _DAMAGE = (InvalidDicomError, BytesLengthException, struct.error, EOFError, OSError, NotImplementedError)
 
 
@@ -68,7 +72,14 @@ def require_existing(path: Path) -> None:
 
 def patient_of(dataset: Dataset) -> Patient:
     keywords = ("PatientID", "PatientName", "StudyInstanceUID", "FrameOfReferenceUID", "PatientPosition")
-    patient = Patient(*(str(dataset.get(keyword) or "") for keyword in keywords))
+    stated: list[Any] = [str(dataset.get(keyword) or "") for keyword in keywords]
+    cited = [one.ReferencedSOPInstanceUID for one in dataset.get("ReferencedStructureSetSequence", ())]
+    structures = [dataset.get("SOPInstanceUID")] if dataset.get("Modality") == "RTSTRUCT" else cited
+    patient = Patient(
+        *stated,
+        structure_set_uid=str(next(iter(structures), None) or ""),
+        details=tuple((keyword, str(dataset.get(keyword))) for keyword in _DETAILS if dataset.get(keyword)),
+    )
     invented = dataset.get("PositionReferenceIndicator") == _INVENTED_FRAME
     return replace(patient, frame_of_reference_uid="") if invented else patient
 
@@ -127,8 +138,9 @@ def new_object(sop_class: UID, modality: str, patient: Patient, uid: str = "") -
         Manufacturer="ProtonVerify",
         SoftwareVersions=__version__,
     )
-    unknown = "PatientBirthDate PatientSex StudyDate StudyTime StudyID AccessionNumber ReferringPhysicianName"
-    dataset.update(dict.fromkeys(f"{unknown} SeriesNumber OperatorsName".split()))
+    dataset.update({**dict.fromkeys((*_DETAILS, "SeriesNumber")), **dict(patient.details)})
+    if modality != "CT":
+        dataset.OperatorsName = None
     dataset.PositionReferenceIndicator = "" if patient.frame_of_reference_uid else _INVENTED_FRAME
     dataset.ensure_file_meta()
     dataset.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian

@@ -1,16 +1,21 @@
 """Folders of DICOM CT slices."""
 
 from collections import defaultdict
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
 from pydicom import Dataset
 from pydicom.pixels import pixel_array
+from pydicom.uid import CTImageStorage, generate_uid
 
 from protonverify.core.errors import InputError
+from protonverify.core.patient import Patient
 from protonverify.core.volume import PhaseSeries, Volume
 from protonverify.io import dicom
 from protonverify.io.phases import stated_phase
+
+FIRST_SERIES_NUMBER = 9001
 
 
 def _series_in(folder: Path) -> list[list[Dataset]]:
@@ -74,3 +79,35 @@ def read_dicom_series(folder: Path) -> PhaseSeries:
             return PhaseSeries.evenly_spaced([_stack(series[0])])
         series.sort(key=lambda slices: _phase_of(slices[0]))
         return PhaseSeries(tuple(map(_stack, series)), tuple(_phase_of(slices[0]) for slices in series))
+
+
+def write_dicom_series(folder: Path, cts: dict[str, Volume], patient: Patient) -> None:
+    """Upright CTs by their descriptions, each as a new, derived series in a folder of that name."""
+    shared = dicom.new_object(CTImageStorage, "CT", patient)
+    position = patient.position or "HFS"
+    for number, (name, ct) in enumerate(cts.items(), FIRST_SERIES_NUMBER):
+        (folder / name).mkdir()
+        phase, grid = stated_phase(name), ct.grid
+        series, title = deepcopy(shared), name if phase is None else f"{100 * phase:.0f}%"
+        series.update(
+            {
+                "SeriesInstanceUID": generate_uid(),
+                "SeriesNumber": number,
+                "SeriesDescription": f"Synthetic CT {title}, research only",
+                "ImageType": ["DERIVED", "SECONDARY", "AXIAL"],
+                "DerivationDescription": "Calculated by ProtonVerify; for research only",
+                "PatientPosition": position,
+                "ImageOrientationPatient": list(map(dicom.decimal, grid.axes[:2].ravel())),
+                "PixelSpacing": list(map(dicom.decimal, grid.spacing_mm[1::-1])),
+                "SliceThickness": dicom.decimal(grid.spacing_mm[2]),
+                "RescaleSlope": 1,
+                "RescaleIntercept": 0,
+                "RescaleType": "HU",
+                **dict.fromkeys(("KVP", "AcquisitionNumber", "Laterality")),
+            }
+        )
+        for k, plane in enumerate(np.rint(ct.values.clip(max=32767)).astype(np.int16)):
+            series.set_pixel_data(plane, "MONOCHROME2", 16)  # which also gives the slice a new UID
+            series.InstanceNumber = k + 1
+            series.ImagePositionPatient = list(map(dicom.decimal, grid.to_patient((0, 0, k))))
+            series.save_as(folder / name / f"CT{k + 1:04d}.dcm", enforce_file_format=True)

@@ -3,7 +3,6 @@
 import gzip
 import json
 import os
-import re
 import zlib
 from dataclasses import asdict, astuple, replace
 from pathlib import Path
@@ -13,7 +12,6 @@ import SimpleITK as sitk
 
 from protonverify.core.errors import InputError, require_readable_version
 from protonverify.core.grid import Array, Grid
-from protonverify.core.structures import UNNAMED, unused_name
 from protonverify.core.volume import Dose, DoseKind, Volume
 from protonverify.io.dicom import require_existing
 
@@ -76,7 +74,8 @@ def read_image(path: Path) -> Volume:
         return Volume(values, grid)
     version, kind = note.removeprefix(_DOSE_NOTE).split(" ", 1)
     require_readable_version(path, int(version), FORMAT_VERSION)
-    dose = Dose(values, grid, kind=DoseKind(*json.loads(kind)))
+    *meaning, noise_percent = json.loads(kind)
+    dose = Dose(values, grid, kind=DoseKind(*meaning), noise_percent=noise_percent)
     box = header.get(_MEASURED_BOX)
     return replace(dose, measured=Grid.create(*json.loads(box).values())) if box else dose
 
@@ -103,7 +102,9 @@ def write_layers(
 def write_image(path: Path, volume: Volume) -> None:
     header = {}
     if isinstance(volume, Dose):
-        header[_NOTES] = f"{_DOSE_NOTE}{FORMAT_VERSION} {json.dumps(astuple(volume.kind))}"
+        header[_NOTES] = (
+            f"{_DOSE_NOTE}{FORMAT_VERSION} {json.dumps([*astuple(volume.kind), volume.noise_percent])}"
+        )
         if volume.measured:
             if ".nii" in path.suffixes:
                 raise InputError("NIfTI cannot mark unmeasured voxels. Write this dose as .nrrd or .mha.")
@@ -116,27 +117,3 @@ def write_image(path: Path, volume: Volume) -> None:
         header,
         int(np.count_nonzero(volume.values)) < volume.values.size / 2,
     )
-
-
-def read_segments(path: Path) -> tuple[dict[str, Array], Grid]:
-    """The masks of a segmentation, a label image or a mask, by name."""
-    layers, grid, header = read_layers(path)
-    masks: dict[str, Array] = {}
-    for key in (key.removesuffix("Name") for key in header if re.fullmatch(r"Segment\d+_Name", key)):
-        layer = layers[int(header.get(f"{key}Layer", 0))]
-        masks[unused_name(header[f"{key}Name"], masks)] = layer == int(header.get(f"{key}LabelValue", 1))
-    if not masks:
-        labels = np.unique(layers[layers != 0])
-        if len(layers) > 1 or len(labels) > 255 or (labels < 0).any():
-            raise InputError(f"{path} is neither a segmentation nor a mask or label image.")
-        masks = {f"{label:g}" if len(labels) > 1 else UNNAMED: layers[0] == label for label in labels}
-    return masks, grid
-
-
-def write_segments(path: Path, masks: dict[str, Array], grid: Grid) -> None:
-    """A .seg.nrrd with a layer to a structure, so that they may overlap."""
-    header = {}
-    for n, name in enumerate(masks):
-        fields = {"ID": f"Segment_{n}", "Name": name, "Layer": str(n), "LabelValue": "1"}
-        header.update({f"Segment{n}_{key}": value for key, value in fields.items()})
-    write_layers(path, np.array(list(masks.values())), grid, header, compress=True)

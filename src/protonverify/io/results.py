@@ -61,7 +61,7 @@ def new_result(
             "software": f"ProtonVerify {__version__}",
             "notice": NOTICE,
             "task": task,
-            "settings": asdict(settings),
+            "settings": asdict(settings) if settings else {},
             "seed": getattr(settings, "seed", None),
             "inputs_sha256": {name: sha256_of(given) for name, given in inputs.items() if given},
             "engine": {},

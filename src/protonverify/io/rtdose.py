@@ -1,11 +1,12 @@
 """DICOM RT Dose."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from pydicom.tag import Tag
-from pydicom.uid import RTDoseStorage, RTIonPlanStorage
+from pydicom.uid import RTDoseStorage, RTIonPlanStorage, generate_uid
 
 from protonverify.core.errors import InputError
 from protonverify.core.volume import Dose, DoseKind
@@ -13,6 +14,13 @@ from protonverify.io import dicom
 
 _WEIGHTINGS: dict[str, Literal["physical", "rbe"]] = {"PHYSICAL": "physical", "EFFECTIVE": "rbe"}
 _SCALES: dict[str, Literal["gy", "relative"]] = {"GY": "gy", "RELATIVE": "relative"}
+# By whether the dose is of some beams only, and whether it is of one fraction.
+_SUMMATIONS = {
+    (False, False): "PLAN",
+    (False, True): "FRACTION_SESSION",
+    (True, False): "BEAM",
+    (True, True): "BEAM_SESSION",
+}
 
 
 def read_rtdose(path: Path) -> Dose:
@@ -32,15 +40,22 @@ def read_rtdose(path: Path) -> Dose:
             _SCALES.get(dataset.get("DoseUnits")),
         )
         values = dataset.pixel_array.astype(np.float32) * np.float32(dataset.DoseGridScaling)
-        return Dose(values, grid, dicom.patient_of(dataset), kind)
+        noise = re.search(r"Monte Carlo noise (\d+\.?\d*)%", str(dataset.get("DoseComment")))
+        return Dose(
+            values, grid, dicom.patient_of(dataset), kind, noise_percent=float(noise[1]) if noise else 0
+        )
 
 
-def write_rtdose(path: Path, dose: Dose, plan_uid: str = "") -> None:
-    """What the dose does not state is written as a planning system would: RBE-weighted Gy for the course."""
+def write_rtdose(path: Path, dose: Dose, plan_uid: str = "", beam_numbers: tuple[int, ...] = ()) -> None:
+    """What the dose does not state is written as a planning system would: RBE-weighted Gy for the course.
+
+    `beam_numbers` are for a dose of only some of the plan's beams.
+    """
     if dose.measured or dose.values.min() < 0:
         raise InputError("RTDOSE cannot hold negative or unmeasured voxels. Write this dose as .nrrd.")
     grid = dose.grid
-    scaling = dicom.decimal(float(f"{float(dose.values.max()) or 1:.3g}") / 2e9)
+    # Sixteen bits resolve 0.002% of the maximum, and some DICOM tools fail on 32.
+    scaling = dicom.decimal(float(f"{(float(dose.values.max()) or 1) / 65_000:.4g}"))
     handedness = np.sign(np.linalg.det(grid.axes))
     dataset = dicom.new_object(RTDoseStorage, "RTDOSE", dose.patient)
     dataset.update(
@@ -59,20 +74,28 @@ def write_rtdose(path: Path, dose: Dose, plan_uid: str = "") -> None:
             "Columns": grid.shape[2],
             "SamplesPerPixel": 1,
             "PhotometricInterpretation": "MONOCHROME2",
-            "BitsAllocated": 32,
-            "BitsStored": 32,
-            "HighBit": 31,
+            "BitsAllocated": 16,
+            "BitsStored": 16,
+            "HighBit": 15,
             "PixelRepresentation": 0,
             "DoseUnits": "RELATIVE" if dose.kind.scale == "relative" else "GY",
             "DoseType": "PHYSICAL" if dose.kind.weighting == "physical" else "EFFECTIVE",
-            "DoseSummationType": "FRACTION_SESSION" if dose.kind.period == "fraction" else "PLAN",
+            "DoseSummationType": _SUMMATIONS[bool(beam_numbers), dose.kind.period == "fraction"],
+            "DoseComment": f"Research only; Monte Carlo noise {dose.noise_percent:g}%"
+            if dose.noise_percent
+            else "Research only",
+            "ImageType": ["DERIVED", "SECONDARY", "DOSE"],
             "DoseGridScaling": scaling,
-            "PixelData": np.rint(dose.values / np.float64(scaling)).astype("<u4").tobytes(),
+            "PixelData": np.rint(dose.values / np.float64(scaling)).astype("<u2").tobytes(),
         }
     )
-    if plan_uid:
-        plan = dicom.item(ReferencedSOPClassUID=RTIonPlanStorage, ReferencedSOPInstanceUID=plan_uid)
-        if dose.kind.period == "fraction":
-            plan.ReferencedFractionGroupSequence = [dicom.item(ReferencedFractionGroupNumber=1)]
-        dataset.ReferencedRTPlanSequence = [plan]
+    # The standard has no dose without a plan, so one of unknown origin cites a plan that does not exist.
+    plan = dicom.item(
+        ReferencedSOPClassUID=RTIonPlanStorage, ReferencedSOPInstanceUID=plan_uid or generate_uid()
+    )
+    if beam_numbers or dose.kind.period == "fraction":
+        plan.ReferencedFractionGroupSequence = [group := dicom.item(ReferencedFractionGroupNumber=1)]
+        if beam_numbers:
+            group.ReferencedBeamSequence = [dicom.item(ReferencedBeamNumber=n) for n in beam_numbers]
+    dataset.ReferencedRTPlanSequence = [plan]
     dataset.save_as(path, enforce_file_format=True)

@@ -1,26 +1,24 @@
-"""DICOM RT Ion Plans for scanned protons."""
+"""Reading DICOM RT Ion Plans for scanned protons."""
 
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from pydicom import Dataset
-from pydicom.uid import RTIonPlanStorage
 
 from protonverify.core.errors import InputError
 from protonverify.core.grid import vector
-from protonverify.core.plan import Beam, Plan
+from protonverify.core.plan import Beam, Plan, RangeShifter
 from protonverify.io import dicom
 
-_DEVICES = {
-    "NumberOfRangeShifters": "a range shifter",
+DEVICES = {
     "NumberOfRangeModulators": "a range modulator",
-    "NumberOfBlocks": "an aperture or block",
+    "NumberOfBlocks": "an aperture",
     "NumberOfCompensators": "a compensator",
     "NumberOfBoli": "a bolus",
     "NumberOfWedges": "a wedge",
 }
-_TILTS = ("TableTopPitchAngle", "TableTopRollAngle", "GantryPitchAngle")
+TILTS = ("TableTopPitchAngle", "TableTopRollAngle", "GantryPitchAngle")
 
 
 def read_plan(path: Path) -> Plan:
@@ -34,7 +32,9 @@ def read_plan(path: Path) -> Plan:
             int(beam.ReferencedBeamNumber): beam.get("BeamMeterset") for beam in group.ReferencedBeamSequence
         }
         positions = {int(s.PatientSetupNumber): s.PatientPosition for s in dataset.PatientSetupSequence}
-        treating = [beam for beam in dataset.IonBeamSequence if beam.get("TreatmentDeliveryType") != "SETUP"]
+        treating = [beam for beam in dataset.IonBeamSequence if is_treatment(beam)]
+        if not treating:
+            raise InputError(f"{path} holds no treatment beam.")
         beams = tuple(
             _read_beam(
                 beam,
@@ -57,126 +57,91 @@ def read_plan(path: Path) -> Plan:
         )
 
 
-def _unmodelled(beam: Dataset) -> list[str]:
+def is_treatment(beam: Dataset) -> bool:
+    return beam.get("TreatmentDeliveryType") not in ("SETUP", "OPEN_PORTFILM", "TRMT_PORTFILM")
+
+
+def _unmodelled(beam: Dataset) -> tuple[str, ...]:
     points = beam.IonControlPointSequence
-    found = [name for keyword, name in _DEVICES.items() if beam.get(keyword)]
-    if beam.RadiationType != "PROTON":
-        found.append(f"radiation of type {beam.RadiationType}")
-    if not beam.ScanMode.startswith("MODULATED"):
-        found.append("passive scattering or uniform scanning")
-    if any(abs(points[0].get(keyword) or 0) > 0.01 for keyword in _TILTS):
-        found.append("pitch or roll")
-    if len({float(point.GantryAngle) for point in points if "GantryAngle" in point}) > 1:
-        found.append("a moving gantry")
-    return found
+
+    def varies(keyword: str) -> bool:
+        return len({str(point.get(keyword)) for point in points if point.get(keyword) is not None}) > 1
+
+    found = {
+        **{name: beam.get(keyword) for keyword, name in DEVICES.items()},
+        "a collimator": beam.get("IonBeamLimitingDeviceSequence"),
+        "a scatterer": any(
+            device.LateralSpreadingDeviceType == "SCATTERER"
+            for device in beam.get("LateralSpreadingDeviceSequence", ())
+        ),
+        "several range shifters": int(beam.get("NumberOfRangeShifters") or 0) > 1,
+        "pitch or roll": any(
+            abs((float(points[0].get(tilt) or 0) + 180) % 360 - 180) > 0.01 for tilt in TILTS
+        ),
+        "a moving gantry or couch": any(
+            map(varies, ("GantryAngle", "PatientSupportAngle", "IsocenterPosition"))
+        ),
+        "line scanning": beam.get("ModulatedScanModeType") in ("LINEAR", "MIXED"),
+    }
+    return tuple(name for name, used in found.items() if used)
+
+
+def _range_shifter_settings(beam: Dataset) -> list[tuple[float, float]]:
+    """Thickness and distance at each control point. A setting holds until another is stated."""
+    water_mm, distance_mm, snout_mm, settings = np.nan, None, np.nan, []
+    for point in beam.IonControlPointSequence:
+        snout_mm = point.get("SnoutPosition") or snout_mm
+        for stated in point.get("RangeShifterSettingsSequence", ()):
+            out = str(stated.RangeShifterSetting).strip().upper() in ("OUT", "0")
+            water_mm = 0 if out else stated.get("RangeShifterWaterEquivalentThickness") or np.nan
+            distance_mm = stated.get("IsocenterToRangeShifterDistance") or distance_mm
+        settings.append((water_mm, distance_mm or snout_mm))
+    return settings
 
 
 def _read_beam(beam: Dataset, meterset: float, position: str) -> Beam:
     name = str(beam.get("BeamName") or beam.BeamNumber)
-    if found := _unmodelled(beam):
-        raise InputError(f"Beam '{name}' uses {' and '.join(found)}, which the dose engine does not model.")
-    first = beam.IonControlPointSequence[0]
+    if beam.RadiationType != "PROTON":
+        particle = {6: "carbon ions", 2: "helium ions"}.get(beam.get("RadiationAtomicNumber"))
+        raise InputError(f"Beam '{name}' is of {particle or beam.RadiationType}; only protons are modelled.")
+    if not beam.ScanMode.startswith("MODULATED"):
+        raise InputError(
+            f"Beam '{name}' uses passive scattering or uniform scanning; only spots are modelled."
+        )
+    points = beam.IonControlPointSequence
     energy_mev, layers = np.nan, []
-    for point in beam.IonControlPointSequence:
+    for point, shifter in zip(points, _range_shifter_settings(beam), strict=True):
         energy_mev = float(point.get("NominalBeamEnergy") or energy_mev)
         weights = np.atleast_1d(np.array(point.ScanSpotMetersetWeights, float))
         xy = np.reshape(point.ScanSpotPositionMap, (len(weights), 2))
-        layers.append(np.column_stack([np.full(len(weights), energy_mev), xy, weights]))
-    spots = np.concatenate(layers)
-    total = float(beam.FinalCumulativeMetersetWeight)
+        layers.append(np.column_stack([weights, xy, np.tile((energy_mev, *shifter), (len(weights), 1))]))
+    spots, total = np.concatenate(layers), float(beam.FinalCumulativeMetersetWeight)
     if not (
-        np.isfinite(spots).all() and spots[:, 3].min() >= 0 and abs(spots[:, 3].sum() - total) < 1e-3 * total
+        np.isfinite(spots[:, :4]).all()
+        and spots[:, 0].min() >= 0
+        and abs(spots[:, 0].sum() - total) < 1e-3 * total
     ):
         raise InputError(
             f"The spot weights of beam '{name}' do not add up to its meterset. Export the plan again."
         )
-    spots = spots[spots[:, 3] > 0]
+    spots, shifter_ids = (
+        spots[spots[:, 0] > 0],
+        [one.RangeShifterID for one in beam.get("RangeShifterSequence", ())],
+    )
+    shifted = (shifter_ids or beam.get("NumberOfRangeShifters")) and spots[:, 4].any()
     distance_x, distance_y = map(float, beam.VirtualSourceAxisDistances)
     return Beam(
         name,
-        float(first.GantryAngle),
-        float(first.PatientSupportAngle),
-        vector(list(first.IsocenterPosition)),
+        float(points[0].GantryAngle),
+        float(points[0].PatientSupportAngle),
+        vector(list(points[0].IsocenterPosition)),
         (distance_x, distance_y),
         position,
-        spots[:, 0],
+        spots[:, 3],
         spots[:, 1:3],
-        spots[:, 3] * meterset / spots[:, 3].sum(),
-    )
-
-
-def write_plan(path: Path, plan: Plan) -> None:
-    dataset = dicom.new_object(RTIonPlanStorage, "RTPLAN", plan.patient, plan.uid)
-    numbered = list(enumerate(plan.beams, 1))
-    dataset.RTPlanLabel = "Research only"
-    dataset.RTPlanDate, dataset.RTPlanTime = dataset.InstanceCreationDate, dataset.InstanceCreationTime
-    dataset.RTPlanGeometry = "TREATMENT_DEVICE"  # PATIENT would demand a reference to a structure set
-    dataset.PlanIntent = "RESEARCH"
-    dataset.ApprovalStatus = "UNAPPROVED"
-    dataset.PatientSetupSequence = [
-        dicom.item(PatientSetupNumber=n, PatientPosition=beam.patient_position) for n, beam in numbered
-    ]
-    dataset.FractionGroupSequence = [
-        dicom.item(
-            FractionGroupNumber=1,
-            NumberOfFractionsPlanned=plan.fractions,
-            NumberOfBeams=len(plan.beams),
-            NumberOfBrachyApplicationSetups=0,
-            ReferencedBeamSequence=[
-                dicom.item(ReferencedBeamNumber=n, BeamMeterset=dicom.decimal(beam.meterset.sum()))
-                for n, beam in numbered
-            ],
-        )
-    ]
-    dataset.IonBeamSequence = [_beam_item(n, beam, plan) for n, beam in numbered]
-    dataset.save_as(path, enforce_file_format=True)
-
-
-def _beam_item(number: int, beam: Beam, plan: Plan) -> Dataset:
-    points: list[Dataset] = []
-    delivered = 0.0
-    for energy_mev in np.unique(beam.energy_mev)[::-1]:
-        layer = beam.energy_mev == energy_mev
-        # A layer is a pair of control points; the second only closes it.
-        for weights in (beam.meterset[layer], np.zeros(layer.sum())):
-            points.append(
-                dicom.item(
-                    ControlPointIndex=len(points),
-                    NominalBeamEnergy=dicom.decimal(energy_mev),
-                    CumulativeMetersetWeight=dicom.decimal(delivered),
-                    ScanSpotTuneID="1",
-                    NumberOfScanSpotPositions=len(weights),
-                    ScanSpotPositionMap=beam.position_mm[layer].ravel().tolist(),
-                    ScanSpotMetersetWeights=weights.tolist(),
-                    NumberOfPaintings=1,
-                )
-            )
-            delivered += weights.sum()
-    angles = {"Gantry": beam.gantry_deg, "PatientSupport": beam.couch_deg, "BeamLimitingDevice": 0}
-    for axis, angle_deg in angles.items():
-        points[0].update({f"{axis}Angle": dicom.decimal(angle_deg % 360), f"{axis}RotationDirection": "NONE"})
-    for keyword in _TILTS:
-        points[0].update({keyword: 0.0, keyword.replace("Angle", "RotationDirection"): "NONE"})
-    points[0].update({f"TableTop{axis}Position": None for axis in ("Vertical", "Longitudinal", "Lateral")})
-    points[0].update(
-        {"SnoutPosition": None, "IsocenterPosition": list(map(dicom.decimal, beam.isocentre_mm))}
-    )
-    return dicom.item(
-        BeamNumber=number,
-        BeamName=beam.name,
-        BeamType="STATIC",
-        RadiationType="PROTON",
-        ScanMode="MODULATED",
-        ModulatedScanModeType="STATIONARY",
-        TreatmentMachineName=plan.machine,
-        TreatmentDeliveryType="TREATMENT",
-        PrimaryDosimeterUnit=plan.meterset_unit,
-        PatientSupportType="TABLE",
-        ReferencedPatientSetupNumber=number,
-        VirtualSourceAxisDistances=list(beam.source_distance_mm),
-        NumberOfLateralSpreadingDevices=0,
-        FinalCumulativeMetersetWeight=dicom.decimal(delivered),
-        NumberOfControlPoints=len(points),
-        IonControlPointSequence=points,
-        **dict.fromkeys(_DEVICES, 0),
+        spots[:, 0] * meterset / spots[:, 0].sum(),
+        RangeShifter("".join(shifter_ids[:1]), spots[:, 4], spots[:, 5]) if shifted else None,
+        _unmodelled(beam)
+        + ("a range shifter at no stated distance",) * bool(shifted and np.isnan(spots[:, 5]).any()),
+        int(beam.BeamNumber),
     )

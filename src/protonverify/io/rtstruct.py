@@ -5,15 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from pydicom import Dataset
 
-from protonverify.core.errors import InputError
+from protonverify.core.errors import InputError, require_between
 from protonverify.core.grid import Array, Grid
-from protonverify.core.structures import Structures, unused_name
+from protonverify.core.materials import AIR_STOPPING_POWER, from_density_alone, from_electron_density
+from protonverify.core.structures import Material, Structures, unused_name
 from protonverify.core.volume import Volume
 from protonverify.io import dicom
 
 PIXEL_MM = 1.0
 LONE_SLICE_MM = 2.0  # the thickness of a set that has all its contours in one plane
+_ROLES = {"EXTERNAL": "outline", "SUPPORT": "support", "FIXATION": "support", "BOLUS": "support"}
 
 
 def read_rtstruct(path: Path) -> Structures:
@@ -21,6 +24,8 @@ def read_rtstruct(path: Path) -> Structures:
     with dicom.opened(path, "RTSTRUCT") as dataset:
         regions = {int(region.ROINumber): region for region in dataset.StructureSetROISequence}
         outlines: dict[str, dict[float, list[Array]]] = {}
+        observed = {int(one.ReferencedROINumber): one for one in dataset.get("RTROIObservationsSequence", ())}
+        materials = {}
         for region in dataset.ROIContourSequence:
             name = str(regions[int(region.ReferencedROINumber)].ROIName)
             planes = defaultdict(list)
@@ -35,7 +40,9 @@ def read_rtstruct(path: Path) -> Structures:
                         )
                     planes[round(points[0, 2], 2)].append(points)
             if planes:
-                outlines[unused_name(name, outlines)] = planes
+                name = unused_name(name, outlines)
+                outlines[name] = planes
+                materials[name] = _material(name, observed.get(int(region.ReferencedROINumber), Dataset()))
         frames = {str(region.ReferencedFrameOfReferenceUID) for region in regions.values()}
         if len(frames) != 1:
             raise InputError(
@@ -44,7 +51,31 @@ def read_rtstruct(path: Path) -> Structures:
         patient = replace(dicom.patient_of(dataset), frame_of_reference_uid=frames.pop())
         gaps_mm = np.concatenate([[], *(np.diff(sorted(planes)) for planes in outlines.values())])
         slice_mm = float(np.median(gaps_mm)) if len(gaps_mm) else LONE_SLICE_MM
-        return Structures({name: _rasterise(planes, slice_mm) for name, planes in outlines.items()}, patient)
+        masks = {name: _rasterise(planes, slice_mm) for name, planes in outlines.items()}
+        return Structures(masks, patient, materials)
+
+
+def _material(name: str, observation: Dataset) -> Material:
+    role = _ROLES.get(observation.get("RTROIInterpretedType"), "")
+    stated = {
+        one.ROIPhysicalProperty: float(one.ROIPhysicalPropertyValue)
+        for one in observation.get("ROIPhysicalPropertiesSequence", ())
+    }
+    match stated:
+        case {"REL_STOP_RATIO": stopping_power}:
+            pass
+        case {"REL_ELEC_DENSITY": density, "MEAN_EXCI_ENERGY": excitation_ev}:
+            stopping_power = float(from_electron_density(density, excitation_ev))
+        case {"REL_ELEC_DENSITY": density}:
+            stopping_power = from_density_alone(density, of_electrons=True)
+        case {"REL_MASS_DENSITY": density}:
+            stopping_power = from_density_alone(density, of_electrons=False)
+        case _ if stated:
+            raise InputError(f"The material of '{name}' has no density or stopping power. Give it one.")
+        case _:
+            return Material(role)
+    require_between(f"The stopping power of '{name}'", stopping_power, 0, 25)
+    return Material(role, max(stopping_power, AIR_STOPPING_POWER))
 
 
 def _rasterise(planes: dict[float, list[Array]], slice_mm: float) -> Volume:

@@ -11,8 +11,8 @@ from scipy.optimize import linear_sum_assignment
 
 from protonverify.core.errors import InputError
 from protonverify.core.grid import Grid
-from protonverify.core.sampling import AnyVolume, resample, resample_mask
-from protonverify.core.structures import UNNAMED, Structures, unused_name
+from protonverify.core.sampling import AnyVolume, resample
+from protonverify.core.structures import UNNAMED, Material, Structures, unused_name
 from protonverify.core.volume import AIR_HU, Dose, PhaseSeries, Volume
 from protonverify.io.dicom_ct import read_dicom_ct, read_dicom_series
 from protonverify.io.images import (
@@ -20,13 +20,12 @@ from protonverify.io.images import (
     is_image,
     read_image,
     read_layers,
-    read_segments,
     write_image,
-    write_segments,
 )
 from protonverify.io.phases import phase_files
 from protonverify.io.rtdose import read_rtdose, write_rtdose
 from protonverify.io.rtstruct import read_rtstruct
+from protonverify.io.segments import read_segments, write_segments
 
 
 def reoriented(volume: AnyVolume) -> AnyVolume:
@@ -72,9 +71,9 @@ def read_dose(path: Path) -> Dose:
     return volume if isinstance(volume, Dose) else Dose(volume.values, volume.grid, volume.patient)
 
 
-def write_volume(path: Path, volume: Volume, plan_uid: str = "") -> None:
+def write_volume(path: Path, volume: Volume, plan_uid: str = "", beam_numbers: tuple[int, ...] = ()) -> None:
     if isinstance(volume, Dose) and path.suffix.lower() == ".dcm":
-        write_rtdose(path, volume, plan_uid)
+        write_rtdose(path, volume, plan_uid, beam_numbers)
     else:
         write_image(path, volume)
 
@@ -111,22 +110,27 @@ def read_structures(path: Path) -> Structures:
         return _read_masks_in(path)
     if not is_image(path):
         return read_rtstruct(path)
-    masks, grid = read_segments(path)
-    return Structures({name: reoriented(Volume(mask, grid)) for name, mask in masks.items()})
+    stored = read_segments(path)
+    return replace(stored, masks={name: reoriented(mask) for name, mask in stored.masks.items()})
 
 
 def _read_masks_in(folder: Path) -> Structures:
     """A mask that has no name takes its file's."""
-    masks: dict[str, Volume] = {}
+    merged = Structures({})
     for path in sorted(filter(is_image, folder.iterdir())):
-        for name, mask in read_structures(path).masks.items():
-            masks[
-                unused_name(Path(path.name.removesuffix(".gz")).stem if name == UNNAMED else name, masks)
-            ] = mask
-    if not masks:
+        one = read_structures(path)
+        for stated, mask in one.masks.items():
+            name = unused_name(
+                Path(path.name.removesuffix(".gz")).stem if stated == UNNAMED else stated, merged.masks
+            )
+            merged.masks[name], merged.materials[name] = mask, one.materials.get(stated, Material())
+    if not merged.masks:
         raise InputError(f"{folder} holds no masks. For DICOM, give the RTSTRUCT file itself.")
-    return Structures(masks)
+    return merged
 
 
 def write_segmentation(path: Path, structures: Structures, grid: Grid) -> None:
-    write_segments(path, {name: resample_mask(mask, grid) for name, mask in structures.masks.items()}, grid)
+    write_segments(
+        path,
+        replace(structures, masks={name: resample(mask, grid, 0) for name, mask in structures.masks.items()}),
+    )

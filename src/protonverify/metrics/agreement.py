@@ -10,7 +10,7 @@ from protonverify.core.patient import same_patient
 from protonverify.core.sampling import blur, box_mask, resample, resample_mask
 from protonverify.core.structures import body_mask
 from protonverify.core.volume import Dose, DoseKind, Volume
-from protonverify.metrics.gamma import GammaCriterion, gamma_index, pass_percent
+from protonverify.metrics.gamma import GammaCriterion, gamma_index, pass_percent, without_noise
 
 ISODOSES_PERCENT = (10, 25, 50, 75, 90)
 
@@ -56,7 +56,8 @@ class DoseAgreement:
     @property
     def caption(self) -> str:
         criterion = f"{self.criterion.dose_percent:g}%/{self.criterion.distance_mm:g} mm"
-        return f"Gamma {criterion}: {self.metrics['gamma_pass_percent']:.1f}% pass"
+        kind = "Local gamma" if self.criterion.local else "Gamma"
+        return f"{kind} {criterion}: {self.metrics['gamma_pass_percent']:.1f}% pass"
 
 
 def _continued(dose: Dose) -> Dose:
@@ -81,14 +82,18 @@ def compare_doses(
     if normalise:
         if min(expected.max(), found.max()) <= 0:
             raise InputError("A dose that is zero everywhere cannot be normalised.")
+        peaks = (
+            without_noise(reference)[known].max(),
+            found.max() * without_noise(evaluated).max() / evaluated.values.max(),
+        )
         relative = DoseKind(scale="relative")
-        reference = replace(reference, values=reference.values / expected.max(), kind=relative)
-        evaluated = replace(evaluated, values=evaluated.values / found.max(), kind=relative)
-        expected, found = expected / expected.max(), found / found.max()
+        reference = replace(reference, values=reference.values / peaks[0], kind=relative)
+        evaluated = replace(evaluated, values=evaluated.values / peaks[1], kind=relative)
+        expected, found = expected / peaks[0], found / peaks[1]
     else:
         reference.kind.require_like(evaluated.kind)
     gamma = gamma_index(reference, evaluated, criterion, known)
-    peak = expected.max()
+    peak = without_noise(reference)[known].max()
     hot = reference.values >= criterion.threshold_percent / 100 * peak
     metrics = {
         "gamma_pass_percent": pass_percent(gamma),

@@ -11,7 +11,8 @@ from protonverify.core.sampling import box_mask, resample
 from protonverify.core.volume import Dose, Volume
 
 FINEST_SAMPLE_MM = 0.5
-MAX_SAMPLES = 500_000
+MAX_SAMPLES = 1_500_000
+HOT_SPOT_CC = 0.03
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +49,8 @@ class DoseVolumeHistogram:
         """Whether all of the structure lies where the dose is known."""
         return len(self.doses_gy) > 0 and not np.isnan(self.doses_gy[-1])
 
-    def summary(self) -> dict[str, float]:
+    def summary(self, levels: tuple[float, ...] = ()) -> dict[str, float]:
+        """With the percent of the volume that gets at least each of the dose `levels`."""
         summary = {"volume_cc": len(self.doses_gy) * self.sample_cc}
         if not self.is_whole:
             unknown = float(np.isnan(self.doses_gy).mean()) if len(self.doses_gy) else 1.0
@@ -57,5 +59,7 @@ class DoseVolumeHistogram:
             "d98": self.dose_to_percent(98),
             "mean": float(self.doses_gy.mean(dtype=float)),
             "d2": self.dose_to_percent(2),
+            "d0.03cc": self.dose_to_percent(min(100 * HOT_SPOT_CC / summary["volume_cc"], 100)),
         }
+        summary |= {f"v{level:g}_percent": float(self.percent_receiving(np.array(level))) for level in levels}
         return summary | {name + ("" if self.relative else "_gy"): dose for name, dose in doses.items()}

@@ -1,4 +1,4 @@
-"""The 3D gamma index (Low et al. 1998), global, with an interpolated search."""
+"""The 3D gamma index (Low et al. 1998), with an interpolated search."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,12 @@ from numba import prange
 
 from protonverify.core.errors import InputError, require_between
 from protonverify.core.grid import Array
-from protonverify.core.sampling import as_floats, is_inside, trilinear
+from protonverify.core.sampling import as_floats, blur, is_inside, sample_points, trilinear
 from protonverify.core.simd import kernel
 from protonverify.core.volume import Volume
 
 MAX_GAMMA = 1.5  # the search ends here, and worse voxels get this value
+NOISE_SMOOTHING_VOXELS = 0.8
 _INTERLEAVE = 64  # failing voxels cluster, so threads take every so-manieth one and not a block
 
 
@@ -21,6 +22,7 @@ class GammaCriterion:
     distance_mm: float = 3.0
     threshold_percent: float = 10.0
     steps_per_distance: int = 10
+    local: bool = False  # the dose criterion is then of the reference at each point
 
     def __post_init__(self) -> None:
         require_between("The gamma dose criterion in percent", self.dose_percent, 0.1, 100)
@@ -28,22 +30,38 @@ class GammaCriterion:
         require_between("The gamma threshold in percent", self.threshold_percent, 0, 100)
 
 
+def without_noise(dose: Volume) -> Array:
+    """For finding the maximum, which the highest of many noisy voxels overstates by several percent."""
+    return blur(dose.values, 0.55) if getattr(dose, "noise_percent", 0) else dose.values
+
+
 def gamma_index(
     reference: Volume, evaluated: Volume, criterion: GammaCriterion, mask: Array | None = None
 ) -> Volume:
     """On the reference's grid; NaN below the threshold and outside the mask."""
     considered = np.ones(reference.grid.shape, bool) if mask is None else mask
-    peak = float(reference.values.max(where=considered, initial=0))
+    peak = float(without_noise(reference).max(where=considered, initial=0))
     if peak <= 0:
         raise InputError("The reference dose is zero everywhere that the two doses can be compared.")
     scored = considered & (reference.values >= criterion.threshold_percent / 100 * peak)
 
     offsets = _shells(criterion.steps_per_distance)
     steps = offsets * criterion.distance_mm / evaluated.grid.spacing_mm
-    centres = evaluated.grid.to_index(reference.grid.points_mm(scored))
+    points_mm = reference.grid.points_mm(scored)
+    centres = evaluated.grid.to_index(points_mm)
     gamma = np.full(reference.grid.shape, np.nan, np.float32)
-    arrays = (evaluated.values, centres, reference.values[scored], steps, (offsets**2).sum(axis=1))
-    gamma[scored] = _search(*map(as_floats, arrays), 100 / (criterion.dose_percent * peak))
+    doses, searched = reference.values[scored], evaluated.values
+    per_dose = (
+        100 / criterion.dose_percent / np.maximum(doses if criterion.local else peak + 0 * doses, 1e-9 * peak)
+    )
+    if getattr(evaluated, "noise_percent", 0):
+        # Among noisy neighbours some value would match by chance. So each point keeps its own difference,
+        # but the search sees only the smoothed slope around it.
+        searched = blur(searched, NOISE_SMOOTHING_VOXELS)
+        doses = doses - sample_points(evaluated.with_values(evaluated.values - searched), points_mm, 0)
+    gamma[scored] = _search(
+        *map(as_floats, (searched, centres, doses, steps, (offsets**2).sum(axis=1), per_dose))
+    )
     return Volume(gamma, reference.grid)
 
 
@@ -66,7 +84,7 @@ def pass_percent(gamma: Volume) -> float:
 
 @kernel
 def _search(
-    evaluated: Array, centres: Array, doses: Array, steps: Array, costs: Array, per_dose: float
+    evaluated: Array, centres: Array, doses: Array, steps: Array, costs: Array, per_dose: Array
 ) -> Array:
     """Try offsets from the nearest outwards, until distance alone costs more than the best found."""
     gamma = np.empty(len(doses), np.float32)
@@ -83,7 +101,8 @@ def _search(
                 )
                 if is_inside(evaluated, i, j, k):
                     best = min(
-                        best, costs[n] + ((trilinear(evaluated, i, j, k) - doses[point]) * per_dose) ** 2
+                        best,
+                        costs[n] + ((trilinear(evaluated, i, j, k) - doses[point]) * per_dose[point]) ** 2,
                     )
             gamma[point] = np.sqrt(best)
     return gamma

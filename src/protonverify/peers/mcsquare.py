@@ -33,11 +33,10 @@ def _home() -> Path:
 def mcsquare_files() -> tuple[Path, Path]:
     """MCsquare's beam model that reaches down to 20 MeV, and its CT calibration."""
     home = _home()
-    beam_model = home / "BDL/BDL_default_DN_recounted.txt"
-    if not beam_model.exists():  # the original's heading does not count the row for 20 MeV
-        shipped = (home / "BDL/BDL_default_DN_RangeShifter.txt").read_text()
-        beam_model.write_text(shipped.replace("26 energies", "27 energies"))
-    return beam_model, home / "Scanners/UCL_Toshiba/HU_Density_Conversion.txt"
+    return (
+        home / "BDL/BDL_default_DN_RangeShifter.txt",
+        home / "Scanners/UCL_Toshiba/HU_Density_Conversion.txt",
+    )
 
 
 def mcsquare_dose(

@@ -23,10 +23,15 @@ def _write(volume: Volume, path: Path) -> None:
     sitk.WriteImage(image, str(path))
 
 
-def plastimatch_gamma(reference: Volume, evaluated: Volume, criterion: GammaCriterion) -> tuple[float, float]:
-    """The percentage that passes, and the seconds of the process, which reads two uncompressed files."""
+def find_plastimatch() -> str:
     if not (program := shutil.which("plastimatch")):
         raise InputError("Plastimatch is not on the PATH. On Debian or Ubuntu, run: apt install plastimatch")
+    return program
+
+
+def plastimatch_gamma(reference: Volume, evaluated: Volume, criterion: GammaCriterion) -> tuple[float, float]:
+    """The percentage that passes, and the seconds of the process, which reads two uncompressed files."""
+    program = find_plastimatch()
     options = [
         "--interp-search",  # without it only voxel centres are tried, which fails many on a coarse grid
         "--ref-only-threshold",

@@ -22,7 +22,8 @@ from protonverify.io.volumes import write_volume
 from protonverify.peers.kwave import kwave_rf
 
 MAX_OUTSIDE_CT_PERCENT = 25
-MIN_EXPLAINED_PERCENT = 70
+# In simulated training cases it was at least 0.84 with the right anatomy, and at most 0.56 with a wrong one.
+MIN_CORRELATION = 0.7
 
 
 @dataclass(frozen=True)
@@ -110,10 +111,10 @@ def reconstruct_dose(
     with stage("Cascade"):
         pressure, shape = cascade.predict(reversal.pressure_pa, pascal_per_gray)
     with stage("Checking the dose against the RF"):
-        factor, explained = time_reversal.fit(medium.wave_source_pa(shape), rf)
-    if 100 * explained < MIN_EXPLAINED_PERCENT:
+        factor, correlation = time_reversal.fit(medium.wave_source_pa(shape), rf)
+    if correlation < MIN_CORRELATION:
         raise InputError(
-            f"The dose found explains only {100 * explained:.0f}% of the RF, so it cannot be trusted. "
+            f"The RF correlates only {correlation:.2f} with that of the dose found, which cannot be trusted. "
             "Check that the CT, the probe's pose and the RF belong together."
         )
 
@@ -130,7 +131,7 @@ def reconstruct_dose(
     metrics = {
         "dose_scale": kind.scale,
         "time_reversal_residuals": reversal.residuals,
-        "rf_explained_percent": 100 * explained,
+        "rf_correlation": correlation,
     }
     return AcousticDose(
         as_dose(shape),

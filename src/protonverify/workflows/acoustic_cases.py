@@ -18,7 +18,7 @@ from protonverify.core.grid import Array, Grid
 from protonverify.core.sampling import blur, smooth_noise
 from protonverify.core.structures import centroid_mm
 from protonverify.core.volume import AIR_HU, Volume
-from protonverify.dose.machine import GENERIC_CALIBRATION
+from protonverify.dose.calibration import GENERIC_CALIBRATION
 from protonverify.dose.pencil import pencil_beam_dose
 from protonverify.dose.planner import plan_beams
 from protonverify.io.arrays import cached_arrays

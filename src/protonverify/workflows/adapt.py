@@ -14,7 +14,6 @@ from protonverify.core.volume import EXHALE_PHASE, PhaseSeries, Volume
 from protonverify.io.results import Result
 from protonverify.io.volumes import write_volume
 from protonverify.metrics.agreement import compare_images
-from protonverify.metrics.gamma import GammaCriterion
 from protonverify.reports.figures import Panel, dose_panels, save_figure
 from protonverify.workflows import dose
 from protonverify.workflows.cbct import ReconstructionSettings, ScannedSeries, reconstruct_cbct
@@ -27,7 +26,7 @@ from protonverify.workflows.sct import completed, synthesise_ct
 class AdaptSettings:
     reconstruction: ReconstructionSettings = field(default_factory=ReconstructionSettings)
     calculation: dose.DoseSettings = field(default_factory=dose.DoseSettings)
-    gamma: GammaCriterion = field(default_factory=GammaCriterion)
+    comparison: ComparisonSettings = field(default_factory=ComparisonSettings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +55,7 @@ class Adaptation:
     reference_name: str
     plan: Plan
     weights: dict[str, Any] | None
+    engine: dict[str, Any]
 
     def save(self, result: Result) -> None:
         if self.scanned:
@@ -68,7 +68,7 @@ class Adaptation:
             write_volume(folder / "reference_dose.nrrd", one.comparison.agreement.reference)
             one.comparison.save(folder)
         self._draw(result.folder / "figure.png")
-        result.record["engine"] |= dose.ENGINE
+        result.record["engine"] |= self.engine
         result.record["weights"] = self.weights
         result.record["compared_with"] = self.reference_name
         result.record["metrics"] |= {name: one.metrics for name, one in self.recalculations.items()}
@@ -112,11 +112,12 @@ def adapt(
     settings: AdaptSettings,
     reference: PhaseSeries | None = None,
     weights: Path | None = None,
+    site: dose.Site = dose.GENERIC_SITE,
 ) -> Adaptation:
     """The whole plan is calculated on each phase and on the average; no dose is accumulated.
 
     Each is compared with the nearest phase of `reference`, taken as it is, or else of the planning 4D-CT.
-    The plan and the structures stay where they were made.
+    The plan and structures stay where they were made. Overrides apply to both CTs, the outline to neither.
     """
     against, given = reference or prior.planning, day.synthetic or day.cbct
     same_patient(
@@ -124,19 +125,17 @@ def adapt(
             "day's images": given.series.volumes[0].patient if given else cast(Scan, day.scan).patient,
             "planning 4D-CT": prior.planning.volumes[0].patient,
             "reference": against.volumes[0].patient,
-            "plan": plan.patient,
             "structures": structures.patient,
+            "plan": plan.patient,
         }
     )
+    calculator = dose.DoseCalculator(plan, settings.calculation, site, structures.without_outline())
     grid = prior.planning.grid.with_spacing(settings.calculation.voxel_mm)
     # The reference doses come first, so that a plan which does not fit is refused before the long part.
     count = settings.reconstruction.phases
     phases = given.series.phases if given else [n / count for n in range(count)]
     reference_cts = [*map(against.nearest, phases), against.average()]
-    reference_doses = [
-        dose.calculate_dose(ct, plan, settings.calculation, grid)
-        for ct in track("Dose on the reference", reference_cts)
-    ]
+    reference_doses = [calculator.dose_on(ct, grid) for ct in track("Dose on the reference", reference_cts)]
     scanned, card = day.cbct, None
     if day.synthetic:
         synthetic = completed(day.synthetic, prior.aligned())
@@ -150,9 +149,9 @@ def adapt(
     for name, reference_ct, reference_dose in track(
         "Dose on the synthetic CT", list(zip(images["sct"], reference_cts, reference_doses, strict=True))
     ):
-        todays = dose.calculate_dose(images["sct"][name], plan, settings.calculation, grid)
+        todays = calculator.dose_on(images["sct"][name], grid)
         with stage("Comparing"):
-            comparison = Comparison.of(reference_dose, todays, ComparisonSettings(settings.gamma), structures)
+            comparison = Comparison.of(reference_dose, todays, settings.comparison, structures)
             metrics = {
                 **{
                     part: compare_images(reference_ct, one[name], synthetic.field)
@@ -164,7 +163,13 @@ def adapt(
             }
         recalculations[name] = Recalculation(reference_ct, comparison, metrics)
     return Adaptation(
-        scanned, synthetic, recalculations, "reference CT" if reference else "planning CT", plan, card
+        scanned,
+        synthetic,
+        recalculations,
+        "reference CT" if reference else "planning CT",
+        plan,
+        card,
+        calculator.engine,
     )
 
 

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
+import numba
 import numpy as np
 
 from protonverify.acoustics.probe import Pose, Probe
@@ -14,16 +16,23 @@ from protonverify.cbct.geometry import Geometry, axial_first, to_hu
 from protonverify.cbct.phase import phases_from_trace
 from protonverify.cbct.rooster import RTK_SCHEDULE, rooster
 from protonverify.cbct.simulator import Exposure, simulate_scan
+from protonverify.core.plan import Plan
 from protonverify.core.progress import stage
-from protonverify.core.sampling import resample, resample_mask
+from protonverify.core.sampling import resample, resample_averaging, resample_mask
 from protonverify.core.structures import body_mask, centroid_mm
 from protonverify.core.volume import Volume
+from protonverify.metrics.gamma import GammaCriterion, gamma_index, pass_percent
 from protonverify.motion.breathing import Breathing
 from protonverify.peers.kwave import kwave_seconds
+from protonverify.peers.mcsquare import mcsquare_dose, mcsquare_files
+from protonverify.peers.plastimatch import find_plastimatch, plastimatch_gamma
+from protonverify.peers.process import require_peer
+from protonverify.peers.pyradplan import pyradplan_seconds
 from protonverify.peers.rtk import timed_rtk_rooster
 from protonverify.phantoms.pelvis import PROSTATE, male_pelvis
-from protonverify.phantoms.thorax import thorax
+from protonverify.phantoms.thorax import TUMOUR, thorax
 from protonverify.workflows.cbct import PHASES
+from protonverify.workflows.dose import DoseCalculator, DoseSettings, PlanSettings, Site, make_plan
 
 REPEATS = 3
 KWAVE_TIMED_STEPS = 40
@@ -88,4 +97,64 @@ def benchmark_rooster(full: bool) -> dict[str, Any]:
     }
 
 
-BENCHMARKS = {"waves": ("kwave", benchmark_waves), "rooster": ("rtk", benchmark_rooster)}
+def _lung_case(site: Site) -> tuple[Volume, Volume, Plan]:
+    """The thorax phantom on voxels of 2 mm, its tumour, and a three-beam plan."""
+    phantom = thorax(0)
+    ct = resample_averaging(phantom.ct, phantom.ct.grid.with_spacing(2), None)
+    plan = make_plan(ct, phantom.structures, PlanSettings(TUMOUR, (190, 230, 270)), site)
+    return ct.with_values(np.rint(ct.values)), phantom.structures.find(TUMOUR), plan
+
+
+def benchmark_monte_carlo(full: bool) -> dict[str, Any]:
+    """To the uncertainty that MCsquare reports, with its beam model and calibration; set-up included."""
+    files = mcsquare_files()
+    site = Site.read(*files)
+    ct, _, plan = _lung_case(site)
+    with stage("Timing MCsquare"):
+        peers, peer_seconds = mcsquare_dose(
+            plan, ct, *files, 20_000_000 if full else 3_000_000, numba.get_num_threads()
+        )
+    settings = DoseSettings(uncertainty_percent=peers.noise_percent)
+    with stage("Timing Monte Carlo"):
+        dose, seconds = _timed(lambda: DoseCalculator(plan, settings, site).dose_on(ct, ct.grid))
+    return {
+        "peer": "MCsquare",
+        "uncertainty_percent": dose.noise_percent,
+        "peer_uncertainty_percent": peers.noise_percent,
+        **_ratio(seconds, peer_seconds),
+    }
+
+
+def benchmark_pencil(full: bool) -> dict[str, Any]:
+    """A recalculation on voxels of 3 mm, or 2 mm if `full`."""
+    (ct, target, plan), voxel_mm = _lung_case(Site()), 2 if full else 3
+    with stage("Timing the pencil beam"):
+        _, seconds = _timed(
+            lambda: DoseCalculator(plan, DoseSettings("pencil", voxel_mm=voxel_mm)).dose_on(ct)
+        )
+    with stage("Timing pyRadPlan"):
+        peer_seconds, spots = pyradplan_seconds(plan, ct, target, voxel_mm)
+    return {"peer": "pyRadPlan", "spots": spots, **_ratio(seconds, peer_seconds)}
+
+
+def benchmark_gamma(full: bool) -> dict[str, Any]:
+    """3%/3 mm for a patient who lies 4 mm off, on voxels of 2 mm, or 1 mm if `full`."""
+    ct, _, plan = _lung_case(Site())
+    calculator, grid = DoseCalculator(plan, DoseSettings("pencil")), ct.grid.with_spacing(1 if full else 2)
+    doses = [calculator.dose_on(one, grid) for one in (ct, ct.shifted(np.array([2, 2, 3])))]
+    with stage("Timing gamma"):
+        passed, seconds = _timed(lambda: pass_percent(gamma_index(doses[0], doses[1], GammaCriterion())))
+    with stage("Timing plastimatch"):
+        peer_passed, peer_seconds = plastimatch_gamma(doses[0], doses[1], GammaCriterion())
+    rates = {"pass_percent": passed, "peer_pass_percent": peer_passed}
+    return {"peer": "plastimatch gamma --interp-search", **rates, **_ratio(seconds, peer_seconds)}
+
+
+# For each: what raises if its peer is missing, and the benchmark.
+BENCHMARKS: dict[str, tuple[Callable[[], object], Callable[[bool], dict[str, Any]]]] = {
+    "waves": (partial(require_peer, "kwave"), benchmark_waves),
+    "rooster": (partial(require_peer, "rtk"), benchmark_rooster),
+    "monte-carlo": (partial(require_peer, "mcsquare"), benchmark_monte_carlo),
+    "pencil": (partial(require_peer, "pyradplan"), benchmark_pencil),
+    "gamma": (find_plastimatch, benchmark_gamma),
+}

@@ -1,6 +1,6 @@
 """Two doses side by side: their figures, maps and curves."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +22,16 @@ ROLES = ("reference", "evaluated")
 
 @dataclass(frozen=True)
 class ComparisonSettings:
-    gamma: GammaCriterion
+    gamma: GammaCriterion = field(default_factory=GammaCriterion)
     normalise: bool = False  # each dose to a maximum of 1
+    levels: tuple[float, ...] = ()  # doses for which each structure's volume is reported
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
     agreement: DoseAgreement
     histograms: dict[str, list[DoseVolumeHistogram]]  # of each structure, in the order of ROLES
+    levels: tuple[float, ...]
 
     @classmethod
     def of(
@@ -44,11 +46,11 @@ class Comparison:
             for name, mask in structures.masks.items()
             if (mask.values >= 0.5).any()
         }
-        return cls(agreement, histograms)
+        return cls(agreement, histograms, settings.levels)
 
     def structure_doses(self) -> dict[str, Any]:
         return {
-            name: {role: histogram.summary() for role, histogram in zip(ROLES, pair, strict=True)}
+            name: {role: histogram.summary(self.levels) for role, histogram in zip(ROLES, pair, strict=True)}
             for name, pair in self.histograms.items()
         }
 

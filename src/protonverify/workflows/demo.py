@@ -12,7 +12,7 @@ from protonverify.core.structures import centroid_mm
 from protonverify.core.volume import PhaseSeries
 from protonverify.io.results import Result, new_result
 from protonverify.io.rf import write_rf
-from protonverify.io.rtplan import write_plan
+from protonverify.io.rtplan_writer import write_plan
 from protonverify.io.volumes import write_segmentation, write_volume
 from protonverify.metrics.agreement import compare_doses
 from protonverify.metrics.gamma import GammaCriterion
@@ -51,7 +51,8 @@ def planned_phantom(name: str, seed: int, folder: Path) -> tuple[Phantom, Plan]:
 
 def _acoustic_demo(result: Result, settings: DemoSettings) -> None:
     phantom, plan = planned_phantom("pelvis", settings.seed, result.folder)
-    true_dose = dose.calculate_dose(phantom.ct, plan, dose.DoseSettings())
+    calculator = dose.DoseCalculator(plan, dose.DoseSettings("pencil"))
+    true_dose = calculator.dose_on(phantom.ct)
     aim_mm = vector(centroid_mm(phantom.structures.find(PROSTATE)))
     recording = acoustic.simulate_rf(
         phantom.ct, true_dose, acoustic.RecordingSettings(Pose.transperineal(aim_mm), seed=settings.seed)
@@ -66,7 +67,7 @@ def _acoustic_demo(result: Result, settings: DemoSettings) -> None:
             compare_doses(true_dose, one, GammaCriterion(), normalise=True)
             for one in (measured.dose, measured.time_reversal_dose)
         )
-        result.record["engine"] |= dose.ENGINE
+        result.record["engine"] |= calculator.engine
         result.record["metrics"] |= {
             "dose": in_gray.metrics,
             "normalised_dose": shape.metrics,
@@ -91,7 +92,9 @@ def _sct_demo(result: Result, settings: DemoSettings) -> None:
     simulation, adaptation = cbct.SimulationSettings(settings.seed), AdaptSettings()
     if settings.quick:
         simulation = replace(simulation, views=236, pixel_mm=2.4, length_mm=140, voxel_mm=1.7, phases=4)
-        adaptation = AdaptSettings(cbct.ReconstructionSettings(phases=4), dose.DoseSettings(voxel_mm=3))
+        adaptation = AdaptSettings(
+            cbct.ReconstructionSettings(phases=4), dose.DoseSettings(voxel_mm=3, uncertainty_percent=2)
+        )
     day = cbct.simulate_day(
         PhaseSeries.evenly_spaced([phantom.ct]), phantom.structures.find(TUMOUR), simulation
     )

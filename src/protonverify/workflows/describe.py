@@ -5,7 +5,7 @@ from typing import Any
 
 from protonverify.acoustics.probe import Recording
 from protonverify.core.plan import Plan
-from protonverify.core.structures import Structures, centroid_mm
+from protonverify.core.structures import Material, Structures, centroid_mm
 from protonverify.core.volume import Dose, Volume
 from protonverify.io import dicom
 from protonverify.io.images import is_image, read_layers
@@ -47,7 +47,7 @@ def describe_volume(volume: Volume) -> dict[str, Any]:
         "direction": grid.direction,
         "minimum": float(volume.values.min()),
         "maximum": float(volume.values.max()),
-        **(vars(volume.kind) if isinstance(volume, Dose) else {}),
+        **({**vars(volume.kind), "noise_percent": volume.noise_percent} if isinstance(volume, Dose) else {}),
     }
 
 
@@ -67,6 +67,8 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
             "energies_mev": [float(beam.energy_mev.min()), float(beam.energy_mev.max())],
             "spots": len(beam.meterset),
             "meterset": float(beam.meterset.sum()),
+            **({"range_shifter": beam.range_shifter.name} if beam.range_shifter else {}),
+            **({"not_modelled": beam.unmodelled} if beam.unmodelled else {}),
         }
         for beam in plan.beams
     ]
@@ -80,6 +82,9 @@ def _describe_structures(structures: Structures) -> dict[str, Any]:
             "name": name,
             "volume_cc": float(mask.values.sum() * mask.grid.voxel_cc),
             "centre_mm": centroid_mm(mask).tolist() if mask.values.any() else None,
+            **{
+                key: value for key, value in vars(structures.materials.get(name, Material())).items() if value
+            },
         }
         for name, mask in structures.masks.items()
     ]

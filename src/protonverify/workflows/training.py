@@ -20,7 +20,7 @@ from protonverify.networks.three_view import VIEWS, VOXEL_MM, SliceNetwork, Thre
 from protonverify.networks.training import PRESETS, train
 from protonverify.workflows import acoustic_cases, sct_cases
 
-CASES_VERSION = 1  # raise it when the simulation changes, so that no cache serves the old cases
+CASES_VERSION = 2  # raise it when the simulation changes, so that no cache serves the old cases
 SLICES_PER_STEP = 6
 VALIDATION_BATCHES = 9
 OWN_STEPS_SHARE = 0.1  # of each view; before that, one network learns from all three

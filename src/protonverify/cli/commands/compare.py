@@ -17,7 +17,7 @@ def gamma_criterion(arguments: Namespace) -> GammaCriterion:
 
 
 def dose(arguments: Namespace) -> dict[str, Any]:
-    settings = ComparisonSettings(gamma_criterion(arguments), arguments.normalise)
+    settings = ComparisonSettings(gamma_criterion(arguments), arguments.normalise, arguments.levels)
     structures = read_structures(arguments.structures) if arguments.structures else Structures({})
     comparison = Comparison.of(
         read_dose(arguments.reference), read_dose(arguments.evaluated), settings, structures

@@ -2,17 +2,34 @@ from argparse import Namespace
 from typing import Any
 
 from protonverify.cli.arguments import settings_from
+from protonverify.core.structures import Structures
 from protonverify.io.output import new_file
-from protonverify.io.rtplan import read_plan, write_plan
-from protonverify.io.volumes import read_ct, read_structures, write_volume
+from protonverify.io.rtplan import read_plan
+from protonverify.io.rtplan_writer import write_plan
+from protonverify.io.volumes import read_ct, read_structures, read_volume, write_volume
 from protonverify.workflows.describe import describe_plan, describe_volume
-from protonverify.workflows.dose import ENGINE, DoseSettings, PlanSettings, calculate_dose, make_plan
+from protonverify.workflows.dose import (
+    DoseCalculator,
+    DoseSettings,
+    PlanSettings,
+    Site,
+    make_plan,
+    with_beams,
+)
+
+
+def site(arguments: Namespace) -> Site:
+    return Site.read(arguments.beam_model, arguments.calibration)
+
+
+def structures(arguments: Namespace) -> Structures:
+    return read_structures(arguments.structures) if arguments.structures else Structures({})
 
 
 def plan(arguments: Namespace) -> dict[str, Any]:
     settings = settings_from(arguments, PlanSettings)
     with new_file(arguments.out, arguments.overwrite) as path:
-        made = make_plan(read_ct(arguments.ct), read_structures(arguments.structures), settings)
+        made = make_plan(read_ct(arguments.ct), structures(arguments), settings, site(arguments))
         write_plan(path, made)
     return describe_plan(made)
 
@@ -20,7 +37,11 @@ def plan(arguments: Namespace) -> dict[str, Any]:
 def dose(arguments: Namespace) -> dict[str, Any]:
     settings = settings_from(arguments, DoseSettings)
     with new_file(arguments.out, arguments.overwrite) as path:
-        given = read_plan(arguments.plan)
-        calculated = calculate_dose(read_ct(arguments.ct), given, settings)
-        write_volume(path, calculated, given.uid)
-    return describe_volume(calculated) | {"engine": ENGINE}
+        whole = read_plan(arguments.plan)
+        given = with_beams(whole, arguments.beam, arguments.gantry_deg)
+        calculator = DoseCalculator(given, settings, site(arguments), structures(arguments))
+        grid = arguments.grid and read_volume(arguments.grid).grid
+        calculated = calculator.dose_on(arguments.ct and read_ct(arguments.ct), grid)
+        some_beams = tuple(beam.number for beam in given.beams if len(given.beams) < len(whole.beams))
+        write_volume(path, calculated, given.uid, some_beams)
+    return describe_volume(calculated) | calculator.engine

@@ -4,14 +4,15 @@ from typing import Any
 from protonverify.cli.arguments import settings_from
 from protonverify.cli.commands.cbct import reconstruction_settings
 from protonverify.cli.commands.compare import gamma_criterion
+from protonverify.cli.commands.dose import site, structures
 from protonverify.core.errors import InputError
-from protonverify.core.structures import Structures
 from protonverify.io.results import new_result
 from protonverify.io.rtplan import read_plan
 from protonverify.io.scan import read_scan
-from protonverify.io.volumes import read_series, read_structures
+from protonverify.io.volumes import read_series
 from protonverify.workflows import adapt as workflow
 from protonverify.workflows.cbct import ScannedSeries
+from protonverify.workflows.compare import ComparisonSettings
 from protonverify.workflows.dose import DoseSettings
 from protonverify.workflows.prior import Prior
 from protonverify.workflows.sct import SyntheticCTSettings, synthesise_ct
@@ -31,13 +32,18 @@ def sct(arguments: Namespace) -> dict[str, Any]:
 def adapt(arguments: Namespace) -> dict[str, Any]:
     settings = workflow.AdaptSettings(
         reconstruction_settings(arguments),
-        settings_from(arguments, DoseSettings, voxel_mm=arguments.dose_voxel_mm),
-        gamma_criterion(arguments),
+        settings_from(
+            arguments, DoseSettings, voxel_mm=arguments.dose_voxel_mm, engine=arguments.dose_engine
+        ),
+        ComparisonSettings(gamma_criterion(arguments), levels=arguments.levels),
     )
     given = ("scan", "cbct", "sct", "planning", "motion", "alignment", "plan", "structures", "reference")
     if bool(arguments.scan) == bool(arguments.cbct or arguments.sct):
         raise InputError("Start either from --scan, or from --cbct or --sct.")
-    inputs = {name: vars(arguments)[name] for name in given}
+    inputs = {name: vars(arguments)[name] for name in (*given, "calibration")}
+    inputs["beam_model"] = (
+        arguments.beam_model if arguments.beam_model and arguments.beam_model.exists() else None
+    )
     with new_result(arguments.out, arguments.overwrite, "adapt", settings, inputs) as result:
         adapted = workflow.adapt(
             workflow.Day(
@@ -47,10 +53,11 @@ def adapt(arguments: Namespace) -> dict[str, Any]:
             ),
             Prior.read(arguments.planning, arguments.motion, arguments.alignment),
             read_plan(arguments.plan),
-            read_structures(arguments.structures) if arguments.structures else Structures({}),
+            structures(arguments),
             settings,
             arguments.reference and read_series(arguments.reference),
             arguments.weights,
+            site(arguments),
         )
         adapted.save(result)
         result.record["engine"] |= {"cone_beam": arguments.engine} if arguments.scan else {}

@@ -1,0 +1,54 @@
+"""Stopping power relative to water, from CT numbers and from a structure set."""
+
+import numpy as np
+
+from protonverify.core.errors import InputError
+from protonverify.core.grid import Grid
+from protonverify.core.materials import AIR_STOPPING_POWER
+from protonverify.core.sampling import blur, resample, resample_averaging
+from protonverify.core.structures import Structures, fill_axial_holes
+from protonverify.core.volume import Dose, Volume
+from protonverify.dose.calibration import Calibration
+
+PHANTOM_VOXEL_MM = 1.0
+MATTER_FROM = 0.1  # below this stopping power, and open to the outside, no dose is reported
+
+
+def stopping_power_of(ct: Volume | None, calibration: Calibration, structures: Structures) -> Volume:
+    """Outside the outline is air, but for couches and the like. Of two overrides the smaller lies on top."""
+    kept = [structures.masks[name] for name in structures.with_role("outline", "support")]
+    overrides = sorted(
+        (
+            (structures.masks[name], one.stopping_power)
+            for name, one in structures.materials.items()
+            if one.stopping_power
+        ),
+        key=lambda override: -override[0].values.sum() * override[0].grid.voxel_cc,
+    )
+    outlines = structures.with_role("outline")
+    if ct is None and not (outlines and all(structures.materials[name].stopping_power for name in outlines)):
+        raise InputError("Without a CT the structures must have an outline with a density. Give the CT.")
+    corners_mm = np.concatenate([np.empty((0, 3)), *(mask.grid.corners_mm for mask, _ in overrides)])
+    if ct is None:
+        grid = Grid.covering(corners_mm, PHANTOM_VOXEL_MM)
+        matter = Volume(np.full(grid.shape, AIR_STOPPING_POWER, np.float32), grid, structures.patient)
+    else:
+        matter = calibration.stopping_power(ct)
+        if outlines:
+            inside = np.max([resample(mask, ct.grid, 0).values for mask in kept], axis=0)
+            matter.values[inside < 0.25] = AIR_STOPPING_POWER  # the CT itself has the skin's partial voxels
+        if len(corners_mm):  # a couch may lie beyond the CT's field, but nothing is known beyond its ends
+            corners_mm[:, 2] = ct.grid.centre_mm[2]
+            matter = resample(
+                matter, ct.grid.aligned_over(np.vstack([corners_mm, ct.grid.corners_mm])), AIR_STOPPING_POWER
+            )
+    for mask, stopping_power in overrides:
+        matter.values[:] += resample_averaging(mask, matter.grid, 0).values * (stopping_power - matter.values)
+    return matter
+
+
+def clear_outside_matter(dose: Dose, stopping_power: Volume) -> Dose:
+    """But for the voxels next to the skin, without which interpolation would lower the dose in it."""
+    inside = fill_axial_holes(resample(stopping_power, dose.grid, None).values > MATTER_FROM)
+    dose.values[blur(inside, 0.5) == 0] = 0
+    return dose
