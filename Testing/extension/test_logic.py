@@ -236,7 +236,7 @@ def test_misspelt_parameters_and_scenes_from_later_versions_are_refused(logic):
         logic.parameters.engine = "rtk"
     logic.getParameterNode().SetAttribute("ProtonVerify.format_version", "2")
     with refused("later ProtonVerify"):
-        logic.apply()
+        logic.run("dose")
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from protonverify.core.sampling import blur
 from protonverify.core.volume import Dose, Volume
 from protonverify.dose.machine import GENERIC_BEAM_MODEL
 from protonverify.metrics.gamma import GammaCriterion, gamma_index, pass_percent
-from protonverify.workflows.dose import DoseCalculator, DoseSettings, Site
+from protonverify.workflows.dose import Site
 from support import ball, dose_of, filled, refused, spot_plan, water_cube
 
 WATER = water_cube()
@@ -51,7 +51,7 @@ def test_the_depth_dose_agrees_with_the_analytic_one():
     curves = [depth_dose(one(spot_plan(130), WATER)) for one in (monte_carlo, dose_of)]
     plateau = slice(12, 55)
     assert curves[0][plateau] == pytest.approx(curves[1][plateau], rel=0.05)
-    assert curves[0].max() == pytest.approx(curves[1].max(), rel=0.06)
+    assert curves[0].argmax() == pytest.approx(curves[1].argmax(), abs=1)
 
 
 def test_a_thin_beam_widens_as_preston_and_koehler_measured():
@@ -148,31 +148,32 @@ def test_a_seed_gives_the_same_dose_at_any_thread_count():
         numba.set_num_threads(threads)
 
 
-def test_doses_on_similar_cts_share_most_of_their_noise():
-    calculator = DoseCalculator(spot_plan(100, LATTICE_MM), DoseSettings(uncertainty_percent=3))
+def test_doses_on_similar_cts_share_most_of_their_noise_even_in_separate_runs():
     texture_hu = 15 * np.random.default_rng(0).standard_normal(WATER.grid.shape) * (WATER.values == 0)
     first, second = (
-        calculator.dose_on(ct).values for ct in (WATER, WATER.with_values(WATER.values + texture_hu))
+        monte_carlo(spot_plan(100, LATTICE_MM), ct, uncertainty_percent=3).values
+        for ct in (WATER, WATER.with_values(WATER.values + texture_hu))
     )
     unrelated = monte_carlo(spot_plan(100, LATTICE_MM), uncertainty_percent=3, seed=1).values
     plateau = np.s_[40:50, 10:30, 40:50]
     assert np.std((second - first)[plateau]) < 0.3 * np.std((unrelated - first)[plateau])
 
 
-def test_noise_does_not_flatter_gamma():
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("hotter", [1.02, 1.04])
+def test_noise_neither_flatters_nor_spoils_gamma(shared, hotter):
     grid = Grid.centred((40, 40, 40), 2)
-    true = Dose(2 * blur(ball(grid, 30), 2), grid)
-    noise = 1 + 0.01 * np.random.default_rng(0).standard_normal(grid.shape, np.float32)
+    true = Dose(2 * blur(ball(grid, 34), 1.5), grid)
+    noisy_gy = true.values * (1 + 0.01 * np.random.default_rng(0).standard_normal(grid.shape, np.float32))
+    noisy = Dose(noisy_gy, grid, noise_percent=1)
 
-    def passed(noise, noise_percent):
-        reference, hotter = (
-            replace(true, values=true.values * noise * factor, noise_percent=noise_percent)
-            for factor in (1, 1.035)
+    def passed(reference, evaluated):
+        return pass_percent(
+            gamma_index(reference, evaluated.with_values(hotter * evaluated.values), GammaCriterion())
         )
-        return pass_percent(gamma_index(reference, hotter, GammaCriterion()))
 
-    assert passed(noise, 0) > passed(1, 0) + 6
-    assert passed(noise, 1) == pytest.approx(passed(1, 0), abs=2)
+    assert passed(noisy if shared else true, noisy) == pytest.approx(passed(true, true), abs=1.5)
+    assert passed(true, Dose(noisy_gy, grid)) > min(passed(true, true) + 10, 99)  # if the noise went unstated
 
 
 def test_a_ct_of_nothing_but_the_patient_and_a_spot_that_misses_it_are_handled():

@@ -26,6 +26,7 @@ AS_PEOPLE_SAVE = [
     lambda text: text.replace(",", ";").replace(".", ","),
     lambda text: text.replace(",", "\t").replace(".", ","),
     lambda text: text.replace(",", "   "),
+    lambda text: text.replace("\n", ",checked\n").replace("-", "\N{MINUS SIGN}"),
     lambda text: text.replace(",", ", ").upper(),
     lambda text: "2026 commissioning, room 2\n\n" + text.replace("\n", "\n,,\n"),
     lambda text: "\n".join(
@@ -43,11 +44,8 @@ def saved(folder, text):
 @pytest.mark.parametrize("change", AS_PEOPLE_SAVE)
 def test_tables_read_the_same_however_they_are_saved(tmp_path, change):
     model = read_beam_model(saved(tmp_path, change(MODEL)))
-    assert (model.plane_mm, list(model.spread_mev), list(model.protons_per_mu)) == (
-        500,
-        [1.2, 0.5],
-        [2.1e6, 4.2e6],
-    )
+    assert (model.plane_mm, list(model.spread_mev)) == (500, [1.2, 0.5])
+    assert model.protons_per_mu * model.mean_mev == pytest.approx([2.1e6 * 71.5, 4.2e6 * 200.5])
     assert model.optics[1, 0].tolist() == [1, 3.5, 0.003, -0.4, 2.5, 0.002, 0.1]
     calibration = read_calibration(saved(tmp_path, change(CALIBRATION)))
     assert (calibration.hu, calibration.relative_stopping_power) == ((-1000, 0, 1000), (0.001, 1, 1.52))
@@ -60,6 +58,7 @@ def test_tables_read_the_same_however_they_are_saved(tmp_path, change):
         (",0.3,0.7", ",0.3", "9 or 10 numbers"),
         (",4.5,", ",n/a,", "not all numbers"),
         (",4.5,", ",none,", "not all numbers"),
+        ("\n70,", "\n#REF!,", "Line 3 .* not all numbers"),
         ("0.006", "6", "divergence in rad at 70 MeV"),
         ("4.2e6", "4.2", "protons per MU at 200 MeV"),
     ],
@@ -74,6 +73,8 @@ def test_a_doubtful_beam_model_is_refused(tmp_path, old, new, cause):
     [
         ("stopping power", "value", "must say in its heading"),
         ("stopping power", "electron density", "must say in its heading"),
+        ("1.52", "NaN", "Line 4 .* not all numbers"),
+        ("\n0,", "\n(0),", "Line 3 .* not all numbers"),
         ("-1000,", "-500,", "from air"),
         ("\n0,", "\n-1000,", "two values for -1000"),
     ],

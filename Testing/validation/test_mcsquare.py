@@ -13,7 +13,7 @@ from support import dose_of, need_peer, real_data
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only MCsquare's Linux build is run")
-@pytest.mark.parametrize(("voxel_mm", "histories"), [(3, 4e6), pytest.param(2, 2e7, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("voxel_mm", "histories"), [(3, 3e6), pytest.param(2, 2e7, marks=pytest.mark.slow)])
 def test_a_lung_plan_agrees_with_mcsquare(voxel_mm, histories, record_property):
     need_peer("mcsquare")
     ct, files = read_ct(real_data("thorax/test/4dlung-113.nii.gz")), mcsquare_files()

@@ -19,9 +19,9 @@ from protonverify.dose.machine import BeamModel
 from protonverify.dose.matter import MATTER_FROM, clear_outside_matter
 from protonverify.dose.transport import TABLES, run_batches
 
-FIRST_BATCHES = 8
-FIRST_HISTORIES = 25_000  # in each of them
-MOST_HISTORIES = 400_000  # in a later batch
+# Batches have fixed sizes and seeds, so that a longer run begins with all the histories of a shorter one.
+BATCH_HISTORIES = (*[25_000] * 8, *[50_000] * 6, *[100_000] * 6, 200_000)  # the last goes on
+FIRST_HISTORIES = 200_000
 BATCH_MEMORY_BYTES = 2**30
 HIGH_DOSE_SHARE = 0.5
 
@@ -40,18 +40,16 @@ def monte_carlo_dose(
 ) -> Dose:
     """RBE-weighted dose to water in one fraction. Protons cross voxels of the grid's size, also beyond it."""
     tally = _Tally(plan, _bordered(stopping_power, grid), model, sampling.seed)
-    tally.add(FIRST_BATCHES, FIRST_HISTORIES, "Monte Carlo: first histories")
-    if sampling.histories is None:
-        sampling.histories = math.ceil(
-            tally.histories * (1.01 * tally.noise_percent() / sampling.uncertainty_percent) ** 2
-        )
-    if (more := sampling.histories - tally.histories) > 0:
-        batches = FIRST_BATCHES * math.ceil(more / MOST_HISTORIES / FIRST_BATCHES)
-        tally.add(batches, math.ceil(more / batches), "Monte Carlo")
+    if sampling.histories:
+        tally.run_until(sampling.histories)
+        noise_percent = tally.noise_percent()
+    else:
+        tally.run_until(FIRST_HISTORIES, "Monte Carlo: first histories")
+        while (noise_percent := tally.noise_percent()) > sampling.uncertainty_percent:
+            tally.run_until(tally.histories * (1.01 * noise_percent / sampling.uncertainty_percent) ** 2)
+        sampling.histories = tally.histories
     values = resample(Volume(tally.dose_gy(), tally.matter.grid), grid, 0).values
-    dose = Dose(
-        values, grid, plan.patient, DoseKind("rbe", "fraction", "gy"), None, round(tally.noise_percent(), 2)
-    )
+    dose = Dose(values, grid, plan.patient, DoseKind("rbe", "fraction", "gy"), None, round(noise_percent, 2))
     return clear_outside_matter(dose, stopping_power)
 
 
@@ -113,18 +111,23 @@ class _Tally:
         self._gray_per_mev = (
             PROTON_RBE * physics.GRAY_PER_MEV_MM3 * protons.sum() / math.prod(grid.spacing_mm)
         )
-        self._rng = np.random.default_rng(seed)
+        self._seed = seed
         self._sums = np.zeros((2, matter.values.size), np.float32)  # of energy, and of its square per history
         at_once = np.clip(BATCH_MEMORY_BYTES // matter.values.nbytes, 1, numba.get_num_threads())
         self._energy_mev = np.zeros((at_once, *grid.shape), np.float32)
 
-    def add(self, batches: int, histories: int, stage: str) -> None:
-        seeds, at_once = self._rng.integers(2**64, size=batches, dtype=np.uint64), len(self._energy_mev)
-        for first in track(stage, range(0, batches, at_once)):
-            run_batches(seeds[first : first + at_once], histories, *self._problem, self._energy_mev)
-            _collect(self._energy_mev.reshape(at_once, -1), histories, self._sums)
-        self.histories += batches * histories
-        self._batches += batches
+    def run_until(self, histories: float, stage: str = "Monte Carlo") -> None:
+        batches = []
+        while self.histories < histories or self._batches % 2:  # in pairs, or one of two cores would idle
+            size = BATCH_HISTORIES[min(self._batches, len(BATCH_HISTORIES) - 1)]
+            batches.append((np.random.default_rng([self._seed, self._batches]).integers(2**63), size))
+            self.histories += size
+            self._batches += 1
+        at_once = len(self._energy_mev)
+        for first in track(stage, range(0, len(batches), at_once)):
+            seeds, sizes = np.array(batches[first : first + at_once]).T.copy()
+            run_batches(seeds.astype(np.uint64), sizes, *self._problem, self._energy_mev)
+            _collect(self._energy_mev.reshape(at_once, -1), sizes, self._sums)
 
     def dose_gy(self) -> Array:
         """Dividing by stopping power, not by density, makes it dose to water."""
@@ -142,10 +145,10 @@ class _Tally:
 
 
 @kernel
-def _collect(batches: Array, histories: int, sums: Array) -> None:
+def _collect(batches: Array, histories: Array, sums: Array) -> None:
     """Also empties the batches for their next use."""
-    for batch in range(len(batches)):
+    for batch in range(len(histories)):
         for voxel in prange(batches.shape[1]):
             sums[0, voxel] += batches[batch, voxel]
-            sums[1, voxel] += batches[batch, voxel] ** 2 / np.float32(histories)
+            sums[1, voxel] += batches[batch, voxel] ** 2 / np.float32(histories[batch])
             batches[batch, voxel] = 0

@@ -289,7 +289,7 @@ def _run_batch(
 @kernel
 def run_batches(
     seeds: Array,
-    histories: int,
+    histories: Array,
     spots: Array,
     shares: Array,
     to_grid: Array,
@@ -299,11 +299,20 @@ def run_batches(
     tables: Tables,
     energy_mev: Array,
 ) -> None:
-    """A batch of `histories` for each seed, added to that seed's own array in `energy_mev`.
+    """A batch for each seed and number of histories, added to that seed's own array in `energy_mev`.
 
     `shares` is the running share of the protons in the spots. `to_grid` is a 3 x 4 matrix for each beam.
     """
     for n in prange(len(seeds)):
         _run_batch(
-            seeds[n], histories, spots, shares, to_grid, stopping_power, voxel_mm, air, tables, energy_mev[n]
+            seeds[n],
+            histories[n],
+            spots,
+            shares,
+            to_grid,
+            stopping_power,
+            voxel_mm,
+            air,
+            tables,
+            energy_mev[n],
         )

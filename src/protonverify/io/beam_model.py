@@ -48,16 +48,16 @@ def read_beam_model(path: Path) -> BeamModel:
         text,
         re.DOTALL | re.IGNORECASE,
     )
+    # Both forms are fitted with Geant4's water. Keep the ranges, and the energy in a monitor unit.
+    mean_mev = energy_with_same_range_mev(columns[:, 1], GEANT4_WATER_EXCITATION_EV)
     return BeamModel(
         path.stem,
         source_mm,
         plane_mm,
         columns[:, 0],
-        energy_with_same_range_mev(
-            columns[:, 1], GEANT4_WATER_EXCITATION_EV
-        ),  # both forms are fitted on that
+        mean_mev,
         spread_mev,
-        columns[:, 3],
+        columns[:, 3] * columns[:, 1] / mean_mev,
         optics,
         {name: float(water_mm.replace(",", ".")) for name, water_mm in shifters},
     )

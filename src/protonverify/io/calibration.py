@@ -19,8 +19,9 @@ _BY_LABEL = {13: TISSUE_STOPPING_POWERS[0], 17: 1.0, **dict(enumerate(GEANT4_TIS
 def _two_columns(path: Path) -> tuple[Array, Array, str]:
     rows, others = read_numbers(path)
     if not rows or {len(row) for row in rows} != {2}:
-        raise InputError(f"{path} is not a table of two columns, with CT numbers in the first.")
-    hu, values = np.unique(rows, axis=0).T
+        raise InputError(f"{path} is not a table with two numbers in each row, one of them a CT number.")
+    hu_last = np.argmin(np.min(rows, axis=0))  # only CT numbers go below zero
+    hu, values = np.unique(np.roll(rows, hu_last, axis=1), axis=0).T
     if (np.diff(hu) == 0).any():
         raise InputError(f"{path} gives two values for {hu[1:][np.diff(hu) == 0][0]:g} HU.")
     return hu, values, " ".join(others).lower()

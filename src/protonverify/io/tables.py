@@ -11,6 +11,8 @@ from protonverify.core.grid import Array
 from protonverify.io.dicom import require_existing
 
 MAX_BYTES = 20_000_000
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?")
+_COMMENT = re.compile(r"#(?!(?:REF|N/A|DIV/0|VALUE|NAME|NUM)\b)")  # those are a spreadsheet's errors
 
 
 def write_columns(path: Path, columns: dict[str, Array]) -> None:
@@ -27,36 +29,38 @@ def read_columns(path: Path) -> dict[str, Array]:
 
 
 def read_numbers(path: Path) -> tuple[list[list[float]], list[str]]:
-    """A table as people save it: its rows of numbers, and all its other lines.
+    """A table as people save it: the numbers of each row, without its labels, and all the other lines.
 
     Columns may be parted by semicolons, tabs, commas or spaces, and decimals by commas unless columns are.
     """
     require_existing(path)
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is not a text file of up to {MAX_BYTES / 1e6:g} MB.")
-    rows, others = [], []
-    for line in path.read_text("utf-8-sig", errors="replace").splitlines():
-        cells = line.partition("#")[0].replace('"', "").strip()
-        # A title may start with a number, but a row that holds a word must not be passed over as one.
-        worded = re.search(r"[a-df-z]{2}", cells, re.IGNORECASE)
-        if not re.match(r"[-+]?\.?\d", cells.lstrip(",;\t ")) or (
-            worded and re.match(r"\S+ +[^\W\d]", cells)
+    lines = path.read_text("utf-8-sig", errors="replace").splitlines()
+    cells = list(map(_cells, lines))
+    numbers = [[float(cell.replace(",", ".")) for cell in row if _NUMBER.fullmatch(cell)] for row in cells]
+    is_row = [2 * len(found) > len(row) for found, row in zip(numbers, cells, strict=True)]
+    widest = max((len(found) for found, kept in zip(numbers, is_row, strict=True) if kept), default=0)
+    for n, (line, found, row) in enumerate(zip(lines, numbers, cells, strict=True)):
+        # A damaged row must not be passed over as a heading.
+        if (
+            found
+            and len(found) < widest <= len(row)
+            and (is_row[n] or len(row) <= widest + 1)
+            and any(is_row[max(n - 1, 0) : n + 2])
         ):
-            others.append(line)
-            continue
-        try:
-            rows.append([float(cell.replace(",", ".")) for cell in _cells(line.partition("#")[0])])
-        except ValueError as error:
-            raise InputError(f"{path} has a line that is not all numbers: {line[:60]}") from error
-    return rows, others
+            raise InputError(f"Line {n + 1} of {path} is not all numbers: {line[:60]}")
+    rows = [found for found, kept in zip(numbers, is_row, strict=True) if kept]
+    return rows, [line for line, kept in zip(lines, is_row, strict=True) if not kept]
 
 
 def _cells(line: str) -> list[str]:
-    line = line.strip()
-    commas_part_columns = "," in line and not re.search(r"[;\t]|[^,\s]\s+[^,\s]", line)
-    cells = (
-        next(csv.reader([line], skipinitialspace=True))
-        if commas_part_columns
-        else re.split(r"[;\s]+", line.replace('"', ""))
-    )
-    return [cell for cell in cells if cell.strip()]
+    line = _COMMENT.split(line.replace("\N{MINUS SIGN}", "-"))[0].strip()
+    if "," in line and not re.search(r"[;\t]|\d\s+[-\d]", line):
+        cells = next(csv.reader([line], skipinitialspace=True))
+    else:
+        cells = re.split(
+            r"[;\t]" if re.search(r"[a-z] [a-z].*[;\t]|;", line, re.IGNORECASE) else r"\s+",
+            line.replace('"', ""),
+        )
+    return [cell.strip() for cell in cells if cell.strip()]

@@ -1,18 +1,19 @@
 """The 3D gamma index (Low et al. 1998), with an interpolated search."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from numba import prange
 
 from protonverify.core.errors import InputError, require_between
 from protonverify.core.grid import Array
-from protonverify.core.sampling import as_floats, blur, is_inside, sample_points, trilinear
+from protonverify.core.sampling import as_floats, blur, is_inside, resample, trilinear
 from protonverify.core.simd import kernel
-from protonverify.core.volume import Volume
+from protonverify.core.volume import Dose, Volume
 
 MAX_GAMMA = 1.5  # the search ends here, and worse voxels get this value
-NOISE_SMOOTHING_VOXELS = 0.8
+NOISE_SMOOTHING_VOXELS = 1.0
 _INTERLEAVE = 64  # failing voxels cluster, so threads take every so-manieth one and not a block
 
 
@@ -47,22 +48,36 @@ def gamma_index(
 
     offsets = _shells(criterion.steps_per_distance)
     steps = offsets * criterion.distance_mm / evaluated.grid.spacing_mm
-    points_mm = reference.grid.points_mm(scored)
-    centres = evaluated.grid.to_index(points_mm)
+    centres = evaluated.grid.to_index(reference.grid.points_mm(scored))
     gamma = np.full(reference.grid.shape, np.nan, np.float32)
-    doses, searched = reference.values[scored], evaluated.values
+    doses = reference.values[scored]
     per_dose = (
         100 / criterion.dose_percent / np.maximum(doses if criterion.local else peak + 0 * doses, 1e-9 * peak)
     )
     if getattr(evaluated, "noise_percent", 0):
-        # Among noisy neighbours some value would match by chance. So each point keeps its own difference,
-        # but the search sees only the smoothed slope around it.
-        searched = blur(searched, NOISE_SMOOTHING_VOXELS)
-        doses = doses - sample_points(evaluated.with_values(evaluated.values - searched), points_mm, 0)
-    gamma[scored] = _search(
-        *map(as_floats, (searched, centres, doses, steps, (offsets**2).sum(axis=1), per_dose))
-    )
+        reference, evaluated = _steadied(reference, cast(Dose, evaluated))
+    arrays = (evaluated.values, centres, reference.values[scored], steps, (offsets**2).sum(axis=1), per_dose)
+    gamma[scored] = _search(*map(as_floats, arrays))
     return Volume(gamma, reference.grid)
+
+
+def _steadied(reference: Volume, noisy: Dose) -> tuple[Volume, Volume]:
+    """A pair with the same differences, but no noise among which a search would find a match by chance.
+
+    Two Monte Carlo doses share their noise, so their difference is kept whole. Against any other dose, the
+    part of the difference that changes from voxel to voxel counts only beyond two standard deviations.
+    """
+    # Adding back the blur of what one blur removes keeps the shoulders of the dose where they are.
+    blurred = blur(noisy.values, NOISE_SMOOTHING_VOXELS)
+    smooth = noisy.with_values(blurred + blur(noisy.values - blurred, NOISE_SMOOTHING_VOXELS))
+    smooth_here, noisy_here = (resample(one, reference.grid, None).values for one in (smooth, noisy))
+    difference = noisy_here - reference.values
+    if not getattr(reference, "noise_percent", 0):
+        sigma_voxels = NOISE_SMOOTHING_VOXELS * np.divide(noisy.grid.spacing_mm, reference.grid.spacing_mm)
+        # The stated noise holds at about three quarters of the maximum, and goes with the root of the dose.
+        chance = 2 * noisy.noise_percent / 100 * np.sqrt(0.75 * smooth.values.max() * np.abs(smooth_here))
+        difference -= np.clip(difference - blur(difference, sigma_voxels[::-1]), -chance, chance)
+    return reference.with_values(smooth_here - difference), smooth
 
 
 def _shells(steps_per_distance: int) -> Array:

@@ -82,7 +82,7 @@ def make_plan(ct: Volume, structures: Structures, settings: PlanSettings, site: 
 
 
 def with_beams(plan: Plan, names: list[str], gantry_deg: tuple[float, ...] | None = None) -> Plan:
-    """Only the beams with these names or numbers, if any are given; and from other angles, as on a phantom."""
+    """Only the beams with these names or numbers, if any are given; at other angles, as on a phantom."""
     known = {str(beam.number): beam for beam in plan.beams} | {
         beam.name.casefold(): beam for beam in plan.beams
     }
