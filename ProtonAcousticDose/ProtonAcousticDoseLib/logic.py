@@ -12,7 +12,7 @@ from protonverify.io.images import read_image
 from protonverify_slicer import display
 from protonverify_slicer.charts import add_charts, add_table, dvh_title
 from protonverify_slicer.logic import Logic, SharedParameters
-from protonverify_slicer.parameters import Reference, Setting
+from protonverify_slicer.parameters import Reference, Setting, numbers_in
 from protonverify_slicer.records import add_rf, export_rf, isocentre_mm, recording_of
 from protonverify_slicer.scene import Node, filed
 from protonverify_slicer.segmentations import mask_of, segment_ids
@@ -48,6 +48,8 @@ class AcousticParameters(SharedParameters):
     probe = Reference()
     gantry_deg = Setting("90, 270")
     engine = Setting("fast", ("fast", "kwave"))
+    beam = Setting("")
+    other_gantry_deg = Setting("")
     snr_db = Setting(10.0)
     iterations = Setting(4)
     normalise = Setting(False)
@@ -132,6 +134,8 @@ class ProtonAcousticDoseLogic(Logic):
             **self._dose_options(work),
             "engine": self.parameters.dose_engine,
         }
+        options["beam"] = self.parameters.beam.strip() or None
+        options["gantry"] = numbers_in(self.parameters.other_gantry_deg, "gantry angles") or None
         path = work.makes("dose", "dose.nrrd")
 
         def load(outcome: dict[str, Any], values: dict[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """What both Logic classes do: run stages in a child process, and bring the results into the scene."""
 
 import atexit
-import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +17,7 @@ from protonverify_slicer.display import show_as_ct
 from protonverify_slicer.identity import patient_of
 from protonverify_slicer.importing import import_file, rt_files_in_database
 from protonverify_slicer.job import Job
-from protonverify_slicer.parameters import Parameters, Reference, References, Setting
+from protonverify_slicer.parameters import Parameters, Reference, References, Setting, numbers_in
 from protonverify_slicer.records import add_plan, export_beam_model, export_calibration, export_plan
 from protonverify_slicer.scene import Node, as_shown, filed
 from protonverify_slicer.segmentations import add_segmentation, export_structures
@@ -236,7 +235,7 @@ class Logic(ScriptedLoadableModuleLogic):
     def _add_planning(self, work: Work, ct: Path) -> None:
         parameters = self.parameters
         structures, path = work.file("structures"), work.makes("plan", "plan.dcm")
-        gantry_deg = _numbers_in(parameters.gantry_deg, "gantry angles")
+        gantry_deg = numbers_in(parameters.gantry_deg, "gantry angles")
         if not (gantry_deg and parameters.target):
             raise InputError("To make a plan, choose the target, and give gantry angles such as 90, 270.")
         options = {"ct": ct, "structures": structures, "target": parameters.target, "gantry": gantry_deg}
@@ -279,7 +278,7 @@ class Logic(ScriptedLoadableModuleLogic):
             "gamma": [parameters.gamma_percent, parameters.gamma_mm],
             "threshold_percent": parameters.gamma_threshold_percent,
             "local": parameters.gamma_local,
-            "volume_at": _numbers_in(parameters.volume_at_gy, "doses for Vx") or None,
+            "volume_at": numbers_in(parameters.volume_at_gy, "doses for Vx") or None,
         }
 
     def _add_exporting(self, work: Work, files: list[Any]) -> None:
@@ -289,12 +288,3 @@ class Logic(ScriptedLoadableModuleLogic):
             values.update(summary=f"{outcome['dicom_files']} DICOM files are in {folder}.")
 
         work.add(["export", *files], {"plan": work.file("plan"), "out": folder}, 5, load)
-
-
-def _numbers_in(text: str, what: str) -> list[float]:
-    """Commas part them, unless there are spaces or semicolons; then one between digits is a decimal comma."""
-    parts = re.split(r"[;\s]+|,\s+" if re.search(r"[;\s]", text.strip()) else ",", text.strip())
-    try:
-        return [float(part.strip(",").replace(",", ".")) for part in parts if part.strip(",")]
-    except ValueError as error:
-        raise InputError(f"The {what} are '{text}'; give numbers such as 20, 90.") from error

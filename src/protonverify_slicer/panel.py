@@ -214,6 +214,7 @@ class Panel(ScriptedLoadableModuleWidget, slicer.util.VTKObservationMixin):
         dialog.setLabelText("Plan, dose or structures:")
         dialog.setOption(qt.QInputDialog.UseListViewForComboBoxItems)
         dialog.setComboBoxItems(list(files))
+        dialog.resize(640, 360)
         if dialog.exec_():
             self.logic.import_file(files[dialog.textValue()])
 

@@ -1,6 +1,7 @@
 """A module's state, kept in its parameter node so that it is saved with the scene."""
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -99,3 +100,12 @@ class Parameters:
     def require_readable(self) -> None:
         if int(self.node.GetAttribute(f"ProtonVerify.{_VERSION}") or 0) > FORMAT_VERSION:
             raise InputError("This scene was saved by a later ProtonVerify. Upgrade the extension to run it.")
+
+
+def numbers_in(text: str, what: str) -> list[float]:
+    """Commas part them, unless there are spaces or semicolons; then one between digits is a decimal comma."""
+    parts = re.split(r"[;\s]+|,\s+" if re.search(r"[;\s]", text.strip()) else ",", text.strip())
+    try:
+        return [float(part.strip(",").replace(",", ".")) for part in parts if part.strip(",")]
+    except ValueError as error:
+        raise InputError(f"The {what} are '{text}'; give numbers such as 20, 90.") from error

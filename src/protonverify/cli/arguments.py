@@ -277,7 +277,7 @@ def _add_train(commands: Any) -> None:
         metavar=("CT", "STRUCTURES", "TARGET"),
         help="a pelvis to deform, beside the phantoms; may be repeated",
     )
-    acoustic.training(cases=60, steps=2400)
+    acoustic.training(cases=50, steps=2500)
     sct = _Command(commands, "sct", "train:sct", "the three-view synthetic-CT model", "WEIGHTS")
     sct.option("--ct", type=Path, nargs="+", default=[], help="thorax CTs to scan, beside the phantoms")
-    sct.training(cases=30, steps=7000)
+    sct.training(cases=30, steps=10000)
