@@ -175,7 +175,7 @@ class Panel(ScriptedLoadableModuleWidget, slicer.util.VTKObservationMixin):
         for part in (ui.sampleButton, ui.inputs, ui.stages, ui.advanced, ui.preset, ui.start, ui.applyButton):
             part.enabled = not running
         ui.cancelButton.enabled = ui.progress.visible = running
-        ui.showButton.enabled = ui.exportButton.enabled = not running and self.logic.patient_node is not None
+        ui.showButton.enabled = ui.exportButton.enabled = not running
         if running:
             ui.progress.value = round(100 * job.share_done)
             ui.status.text = f"{job.stage}: {_time_left(job)}"
