@@ -20,7 +20,7 @@ from protonverify.core.grid import Array
 
 # OpenMP threads spin for milliseconds while they wait. When another program wants a core too, that makes
 # the wave solver, with its many short loops, thirty times slower.
-os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+os.environ.setdefault("GOMP_SPINCOUNT", "500")
 
 LANES = 16
 _LLVM_VECTOR = ir.VectorType(ir.FloatType(), LANES)

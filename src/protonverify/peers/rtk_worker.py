@@ -13,9 +13,7 @@ import numpy as np
 
 def image(values: Any, origin: Any, spacing: Any, pixel: Any = itk.F) -> Any:
     dimensions = len(origin)
-    result = itk.image_from_array(
-        values.astype(np.float32), ttype=itk.Image[pixel, dimensions], is_vector=pixel != itk.F
-    )
+    result = itk.image_from_array(values.astype(np.float32), ttype=itk.Image[pixel, dimensions])
     result.SetOrigin(list(map(float, origin)))
     result.SetSpacing(list(map(float, spacing)))
     return result
