@@ -45,8 +45,10 @@ def test_the_dose_has_half_the_error_of_time_reversal_alone(folder, record_prope
         command("compare", "dose", folder / "dose.dcm", folder / "result" / name, "--normalise")
         for name in ("dose.nrrd", "time_reversal_dose.nrrd")
     )
-    record_property("cascade", cascade)
-    record_property("time_reversal", alone)
+    record_property(
+        "rmse, gamma_percent, dice_90", [cascade[one] for one in ("rmse", "gamma_pass_percent", "dice_90")]
+    )
+    record_property("time_reversal_rmse", alone["rmse"])
     assert cascade["rmse"] <= min(0.08, alone["rmse"] / 2)
 
 
@@ -73,7 +75,9 @@ def test_a_shifted_weaker_delivery_is_seen_as_such(patient, aim_mm, folder, reco
     hot_before, hot_after = before.values > 0.7 * 2, after.values > 0.7 * 1.6
     found_mm = after.grid.points_mm(hot_after).mean(axis=0) - before.grid.points_mm(hot_before).mean(axis=0)
     record_property("shift_mm", found_mm)
-    assert found_mm == pytest.approx(shift_mm, abs=1.5)
+    assert found_mm[1:] == pytest.approx(shift_mm[1:], abs=1)
+    # The beams' ends face along the array, which hears little of them.
+    assert found_mm[0] == pytest.approx(shift_mm[0], rel=0.5)
     assert after.values[hot_after].mean() / before.values[hot_before].mean() == pytest.approx(0.8, rel=0.05)
 
 
