@@ -96,8 +96,8 @@ def test_help_loads_no_numerical_library():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows ends a process without telling it")
 def test_a_killed_run_leaves_nothing_behind(tmp_path):
-    run = subprocess.Popen([sys.executable, "-m", "protonverify", "demo", "acoustic", "--out", tmp_path])
-    while run.poll() is None and not list(tmp_path.rglob("ct.nrrd")):
+    run = subprocess.Popen([sys.executable, "-m", "protonverify", "demo", "--out", tmp_path])
+    while run.poll() is None and len(list(tmp_path.rglob("ct.nrrd"))) < 2:
         time.sleep(0.1)
     run.send_signal(signal.SIGTERM)
     assert run.wait() == 130

@@ -93,7 +93,7 @@ def _sct_demo(result: Result, settings: DemoSettings) -> None:
     if settings.quick:
         simulation = replace(simulation, views=236, pixel_mm=2.4, length_mm=140, voxel_mm=1.7, phases=4)
         adaptation = AdaptSettings(
-            cbct.ReconstructionSettings(phases=4), dose.DoseSettings(voxel_mm=3, uncertainty_percent=2)
+            cbct.ReconstructionSettings(phases=4), dose.DoseSettings(voxel_mm=3, uncertainty_percent=3)
         )
     day = cbct.simulate_day(
         PhaseSeries.evenly_spaced([phantom.ct]), phantom.structures.find(TUMOUR), simulation
