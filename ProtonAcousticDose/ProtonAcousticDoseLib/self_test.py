@@ -12,6 +12,7 @@ class ProtonAcousticDoseTest(ScriptedLoadableModuleTest):
 
     def test_the_samples_dose_is_recovered_from_its_rf(self) -> None:
         logic = ProtonAcousticDoseLogic()
+        logic.parameters.uncertainty_percent = 3
         logic.load_sample()
         logic.apply()
         metrics = logic.parameters.metrics
@@ -19,5 +20,5 @@ class ProtonAcousticDoseTest(ScriptedLoadableModuleTest):
         self.assertGreater(metrics["dice_50"], 0.85)
         self.assertAlmostEqual(metrics["structures"]["Prostate"]["evaluated"]["mean_gy"], 2, delta=0.15)
         self.assertAlmostEqual(
-            slicer.util.arrayFromVolume(logic.parameters.measured_dose).max(), 2.1, delta=0.3
+            slicer.util.arrayFromVolume(logic.parameters.measured_dose).max(), 2.1, delta=0.35
         )

@@ -17,7 +17,7 @@ from protonverify_slicer.volumes import centre_mm, export_dose
 from protonverify_slicer.work import Work
 from SyntheticCT4DLib.results import NO_DOSES, load_doses
 
-QUICK = "Quick (about 30 s)"
+QUICK = "Quick (about 1 min)"
 _STANDARD = {
     **{"engine": "fast", "phases": 6, "voxel_mm": 2, "iterations": 2, "views": 472},
     **{"dose_engine": "monte-carlo", "dose_voxel_mm": 2, "uncertainty_percent": 1},
@@ -61,9 +61,9 @@ class SyntheticCT4DLogic(Logic):
     parameters_class = SyntheticCTParameters
     stages = ("plan", "simulate", "reconstruct", "synthesise", "recalculate")
     presets: ClassVar = {
-        "Standard (about 2 min)": _STANDARD,
+        "Standard (about 5 min)": _STANDARD,
         QUICK: _STANDARD | {"phases": 4, "dose_voxel_mm": 3, "uncertainty_percent": 2, "views": 236},
-        "RTK (about 30 min)": _STANDARD | {"engine": "rtk", "iterations": 10},
+        "RTK (about 50 min)": _STANDARD | {"engine": "rtk", "iterations": 10},
     }
 
     @property
@@ -138,7 +138,7 @@ class SyntheticCT4DLogic(Logic):
         def load(_: dict[str, Any], values: dict[str, Any]) -> None:
             values.update(NO_DOSES, sct=None, cbct=_load_cts(folder, "4D-CBCT", _browser(values)))
 
-        iteration_s = (5 if parameters.engine == "fast" else 180) * (2 / parameters.voxel_mm) ** 3
+        iteration_s = (13 if parameters.engine == "fast" else 270) * (2 / parameters.voxel_mm) ** 3
         work.add(
             ["cbct", "reconstruct"], {**options, "out": folder}, 6 + iteration_s * parameters.iterations, load
         )

@@ -27,6 +27,7 @@ def test_rtk_reconstructs_what_the_fast_engine_does(record_property):
 def test_kwave_records_what_the_fast_engine_does(record_property):
     need_peer("kwave")
     logic, records = ProtonAcousticDoseLogic(), []
+    logic.parameters.dose_engine = "pencil"
     logic.load_sample()
     logic.run("dose")
     for engine in ("fast", "kwave"):

@@ -95,6 +95,7 @@ def test_the_acoustic_panel(open_panel, tmp_path):
     assert slicer.util.arrayFromModelPoints(box) - corners == pytest.approx(
         np.tile((3, 0, -2), (24, 1)), abs=1e-3
     )
+    pick(ui.preset, 1)
     dragged = pose_of(parameters.probe)
     cancel_during(panel, "Time reversal")
     ui.snr_db.value = 15

@@ -23,7 +23,17 @@ def folder(tmp_path_factory):
     write_volume(folder / "far.nrrd", ct.shifted(ct.grid.extent_mm * 3))
     inputs = ("--ct", folder / "ct", "--structures", folder / "rs.seg.nrrd", "--target", "ctv")
     command("plan", *inputs, "--gantry", "90,270", "--fractions", 5, "--out", folder / "plan.dcm")
-    command("dose", "--ct", folder / "ct", "--plan", folder / "plan.dcm", "--out", folder / "dose.dcm")
+    command(
+        "dose",
+        "--ct",
+        folder / "ct",
+        "--plan",
+        folder / "plan.dcm",
+        "--uncertainty-percent",
+        2,
+        "--out",
+        folder / "dose.dcm",
+    )
     return folder
 
 

@@ -23,7 +23,7 @@ def metrics(folder):
     return command(
         *("adapt", "--scan", folder / "day/scan", "--planning", folder / "day/planning"),
         *("--plan", folder / "plan.dcm", "--structures", real_data("thorax/test/4dlung-113.rtstruct.dcm")),
-        *("--reference", folder / "day/truth", "--uncertainty-percent", 2, "--out", folder / "result"),
+        *("--reference", folder / "day/truth", "--uncertainty-percent", 3, "--out", folder / "result"),
     )["metrics"]
 
 

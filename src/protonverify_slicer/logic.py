@@ -265,7 +265,7 @@ class Logic(ScriptedLoadableModuleLogic):
     def _dose_seconds(self, voxel_mm: float) -> float:
         """Typically, for one dose."""
         noise = self.parameters.uncertainty_percent * voxel_mm / 2
-        return 0.5 if self.parameters.dose_engine == "pencil" else 0.5 + 5 / noise**2
+        return 0.5 if self.parameters.dose_engine == "pencil" else 0.5 + 17 / noise**2
 
     def _gamma_title(self) -> str:
         parameters = self.parameters

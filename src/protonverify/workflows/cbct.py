@@ -23,7 +23,6 @@ from protonverify.peers.rtk import rtk_rooster
 from protonverify.phantoms.changes import changed_thorax
 from protonverify.workflows.prior import Prior
 
-PLANNING_PHASES = 10
 PHASES = 6
 STILL_BELOW_MM = 0.3
 FIELD_FILE = "field.nrrd"
@@ -36,6 +35,7 @@ class SimulationSettings:
     seed: int = 0
     unchanged: bool = False  # the day's anatomy and usual depth of breath are those of planning
     phases: int = PHASES  # of the truth
+    planning_phases: int = 10  # that a static CT is given
     views: int = 472
     pixel_mm: float = 1.2
     length_mm: float = 216.0  # of the irradiated part of the detector
@@ -69,7 +69,7 @@ def simulate_day(ct: PhaseSeries, target: Volume | None, settings: SimulationSet
     if static:
         with stage("Making the planning 4D-CT"):
             breathing = Breathing.invented(ct.volumes[0], diaphragm_mm, rng)
-            planning = breathing.series(PLANNING_PHASES, ct.grid)
+            planning = breathing.series(settings.planning_phases, ct.grid)
     else:
         breathing, planning = Breathing.registered(ct), ct
     isocentre_mm = settings.isocentre_mm or _isocentre_mm(breathing.exhale, target)

@@ -63,10 +63,9 @@ def _acoustic_demo(result: Result, settings: DemoSettings) -> None:
         write_rf(result.folder / "rf.h5", recording)
         measured.save(result, phantom.ct.grid)
         in_gray = compare_doses(true_dose, measured.dose, GammaCriterion())
-        shape, reversed_shape = (
-            compare_doses(true_dose, one, GammaCriterion(), normalise=True)
-            for one in (measured.dose, measured.time_reversal_dose)
-        )
+        shape = compare_doses(true_dose, measured.dose, GammaCriterion(), normalise=True)
+        rough = GammaCriterion(steps_per_distance=3)  # nearly every voxel fails, and so is searched in full
+        reversed_shape = compare_doses(true_dose, measured.time_reversal_dose, rough, normalise=True)
         result.record["engine"] |= calculator.engine
         result.record["metrics"] |= {
             "dose": in_gray.metrics,
@@ -91,7 +90,9 @@ def _sct_demo(result: Result, settings: DemoSettings) -> None:
     phantom, plan = planned_phantom("thorax", settings.seed, result.folder)
     simulation, adaptation = cbct.SimulationSettings(settings.seed), AdaptSettings()
     if settings.quick:
-        simulation = replace(simulation, views=236, pixel_mm=2.4, length_mm=140, voxel_mm=1.7, phases=4)
+        simulation = replace(
+            simulation, views=236, pixel_mm=2.4, length_mm=140, voxel_mm=1.7, phases=4, planning_phases=4
+        )
         adaptation = AdaptSettings(
             cbct.ReconstructionSettings(phases=4), dose.DoseSettings(voxel_mm=3, uncertainty_percent=3)
         )
