@@ -87,7 +87,9 @@ def show_as_pressure(node: Node) -> Node:
 def read_map(path: Path) -> Volume:
     """A comparison's gamma or difference, with NaN, which is see-through, where it has nothing to show."""
     volume = read_as_stored(path)
-    blank = volume.values < 0 if path.stem == "gamma" else np.abs(volume.values) < BLANK_BELOW_PERCENT
+    blank = read_as_stored(path.with_stem("gamma")).values < 0
+    if path.stem == "difference":
+        blank &= np.abs(volume.values) < BLANK_BELOW_PERCENT
     return cropped(volume.with_values(np.where(blank, np.nan, volume.values)))
 
 

@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -71,17 +70,19 @@ def require_existing(path: Path) -> None:
 
 
 def patient_of(dataset: Dataset) -> Patient:
-    keywords = ("PatientID", "PatientName", "StudyInstanceUID", "FrameOfReferenceUID", "PatientPosition")
-    stated: list[Any] = [str(dataset.get(keyword) or "") for keyword in keywords]
-    cited = [one.ReferencedSOPInstanceUID for one in dataset.get("ReferencedStructureSetSequence", ())]
-    structures = [dataset.get("SOPInstanceUID")] if dataset.get("Modality") == "RTSTRUCT" else cited
-    patient = Patient(
-        *stated,
-        structure_set_uid=str(next(iter(structures), None) or ""),
-        details=tuple((keyword, str(dataset.get(keyword))) for keyword in _DETAILS if dataset.get(keyword)),
+    def text(keyword: str) -> str:
+        return str(dataset.get(keyword) or "")
+
+    cited = [str(one.ReferencedSOPInstanceUID) for one in dataset.get("ReferencedStructureSetSequence", ())]
+    return Patient(
+        text("PatientID"),
+        text("PatientName"),
+        text("StudyInstanceUID"),
+        "" if text("PositionReferenceIndicator") == _INVENTED_FRAME else text("FrameOfReferenceUID"),
+        text("PatientPosition"),
+        text("SOPInstanceUID") if text("Modality") == "RTSTRUCT" else "".join(cited[:1]),
+        tuple((keyword, text(keyword)) for keyword in _DETAILS if text(keyword)),
     )
-    invented = dataset.get("PositionReferenceIndicator") == _INVENTED_FRAME
-    return replace(patient, frame_of_reference_uid="") if invented else patient
 
 
 def plane_axes(dataset: Dataset) -> Array:
