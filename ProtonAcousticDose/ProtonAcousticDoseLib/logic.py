@@ -76,7 +76,7 @@ class ProtonAcousticDoseLogic(Logic):
         "Standard (about 1 min)": _STANDARD,
         "Pencil beam (about 25 s)": _STANDARD | {"dose_engine": "pencil"},
         "10 iterations (about 80 s)": _STANDARD | {"iterations": 10},
-        "k-Wave (about 6 min)": _STANDARD | {"engine": "kwave"},
+        "k-Wave (about 25 min)": _STANDARD | {"engine": "kwave"},
     }
 
     @property
@@ -158,7 +158,7 @@ class ProtonAcousticDoseLogic(Logic):
             values.update(_NO_COMPARISON, rf=add_rf(path, "Simulated RF"), measured_dose=None, pressure=None)
             values.update(probe=self._probe_at(pose))
 
-        typical_s = 3 if parameters.engine == "fast" else 330
+        typical_s = 3 if parameters.engine == "fast" else 1400
         work.add(["acoustic", "simulate"], {**options, "seed": parameters.seed, "out": path}, typical_s, load)
 
     def _add_reconstruct(self, work: Work) -> None:

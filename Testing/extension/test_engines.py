@@ -35,6 +35,4 @@ def test_kwave_records_what_the_fast_engine_does(record_property):
         logic.run("simulate")
         records.append(slicer.util.arrayFromVolume(logic.parameters.rf))
     record_property("error_percent", 100 * relative_error(*records))
-    assert (
-        0 < relative_error(*records) < 0.1
-    )  # at one step to a sample, k-Wave itself is that far from converged
+    assert 0 < relative_error(*records) < 0.1

@@ -31,9 +31,9 @@ def _run(
 
 
 def kwave_rf(
-    source_pa: Array, medium: Medium, probe: Probe, substeps: int = 1, pml_voxels: int = PML_VOXELS
+    source_pa: Array, medium: Medium, probe: Probe, substeps: int = 4, pml_voxels: int = PML_VOXELS
 ) -> Array:
-    """Band-passed RF [element, sample], with `substeps` time steps to a sample."""
+    """Band-passed RF [element, sample], with `substeps` time steps to a sample; one is 10% from converged."""
     count = probe.samples + 32  # the pass band looks ahead in time
     pressure = _run(source_pa, medium, probe, substeps, [count * substeps], pml_voxels)["pressure_pa"][
         :, ::substeps
