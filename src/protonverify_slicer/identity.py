@@ -17,6 +17,11 @@ def with_identity(node: Node, patient: Patient) -> Node:
     return node
 
 
+def is_registered(node: Node) -> bool:
+    shown = as_shown(node)
+    return shown.IsA("vtkMRMLTransformableNode") and shown.GetParentTransformNode() is not None
+
+
 def patient_of(node: Node) -> Patient:
     """A node under a transform has been registered, and so is no longer bound to its frame of reference."""
     shown, subject = as_shown(node), ancestor_at(node, "Patient")
@@ -26,9 +31,8 @@ def patient_of(node: Node) -> Patient:
     instances, database = shown.GetAttribute("DICOM.instanceUIDs"), getattr(slicer, "dicomDatabase", None)
     if instances and database and database.isOpen:
         frame_uid = database.instanceValue(instances.split()[0], _FRAME_TAG)
-    registered = shown.IsA("vtkMRMLTransformableNode") and shown.GetParentTransformNode()
     return Patient(
         patient_id,
-        frame_of_reference_uid="" if registered else frame_uid,
+        frame_of_reference_uid="" if is_registered(node) else frame_uid,
         structure_set_uid=node.GetAttribute(_STRUCTURE_SET) or "",
     )

@@ -14,12 +14,12 @@ from protonverify.core.errors import InputError
 from protonverify.io.segments import read_segments
 from protonverify_slicer.dependencies import ensure_dependencies, ensure_engine
 from protonverify_slicer.display import show_as_ct
-from protonverify_slicer.identity import patient_of
+from protonverify_slicer.identity import is_registered, patient_of
 from protonverify_slicer.importing import import_file, rt_files_in_database
 from protonverify_slicer.job import Job
 from protonverify_slicer.parameters import Parameters, Reference, References, Setting, numbers_in
 from protonverify_slicer.records import add_plan, export_beam_model, export_calibration, export_plan
-from protonverify_slicer.scene import Node, as_shown, filed
+from protonverify_slicer.scene import Node, filed
 from protonverify_slicer.segmentations import add_segmentation, export_structures
 from protonverify_slicer.volumes import add_volume, read_as_stored
 from protonverify_slicer.work import Loader, Work
@@ -139,7 +139,7 @@ class Logic(ScriptedLoadableModuleLogic):
         try:
             for stage in stages:
                 getattr(self, f"_add_{stage}")(work)
-            work.require_one_patient(bool(self.patient_node and self._is_registered()))
+            work.require_one_patient(bool(self.patient_node and is_registered(self.patient_node)))
             job = Job(work.commands, work.folder)
         except BaseException:
             work.remove()
@@ -157,10 +157,6 @@ class Logic(ScriptedLoadableModuleLogic):
         if blocking and job.state != "finished":
             raise InputError(job.error or "The calculation was cancelled.")
         return job
-
-    def _is_registered(self) -> bool:
-        node = as_shown(self.patient_node)
-        return node.IsA("vtkMRMLTransformableNode") and node.GetParentTransformNode() is not None
 
     def _poll(self) -> None:
         if not (self.job and self.running):

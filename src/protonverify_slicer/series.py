@@ -2,17 +2,15 @@
 
 from pathlib import Path
 
-import numpy as np
 import slicer
 
 from protonverify.core.errors import InputError
-from protonverify.core.volume import AIR_HU, EXHALE_PHASE, Volume, phase_name
+from protonverify.core.volume import AIR_HU, EXHALE_PHASE, Volume, nearest_phase_index, phase_name
 from protonverify.io.images import write_image
-from protonverify.io.phases import phase_files, stated_phase
+from protonverify.io.phases import FIELD_FILE, phase_files, stated_phase
 from protonverify_slicer.scene import Node, add_node, as_sequence, as_shown
 from protonverify_slicer.volumes import add_volume, fill_node, read_as_stored, volume_of
 
-FIELD_FILE = "field.nrrd"
 _FIELD = "ProtonVerifyField"  # the role of the mask that says where a scan saw the patient
 
 
@@ -54,7 +52,7 @@ def export_series(given: Node | list[Node], folder: Path) -> Path:
 
 def nearest_file(folder: Path, phase: float) -> Path:
     phases, files = phase_files(folder, (".nrrd",))
-    return files[np.argmin(np.abs((np.array(phases) - phase + 0.5) % 1 - 0.5))]
+    return files[nearest_phase_index(phases, phase)]
 
 
 def add_sequence(volumes: dict[float, Volume], name: str, browser: Node) -> Node:
@@ -68,7 +66,7 @@ def add_sequence(volumes: dict[float, Volume], name: str, browser: Node) -> Node
     proxy = add_volume(next(iter(volumes.values())), name)
     browser.AddProxyNode(proxy, sequence, False)
     # Structures are usually drawn at exhale.
-    browser.SetSelectedItemNumber(int(np.argmin(np.abs(np.array(list(volumes)) - EXHALE_PHASE))))
+    browser.SetSelectedItemNumber(nearest_phase_index(tuple(volumes), EXHALE_PHASE))
     return proxy
 
 

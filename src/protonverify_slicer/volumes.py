@@ -12,6 +12,7 @@ from vtk.util.numpy_support import vtk_to_numpy
 
 from protonverify.core.errors import InputError
 from protonverify.core.grid import Array, Grid
+from protonverify.core.structures import index_spans
 from protonverify.core.volume import AIR_HU, Dose, DoseKind, Volume
 from protonverify.io.images import read_layers, write_image
 from protonverify_slicer.scene import Node, add_node
@@ -128,7 +129,7 @@ def cropped(volume: Volume) -> Volume:
     used = np.abs(volume.values) > 0
     if not used.any():
         return volume
-    spans = (np.flatnonzero(used.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1)))
+    spans = index_spans(used)[::-1]
     window = tuple(slice(max(span[0] - 1, 0), span[-1] + 2) for span in spans)
     values, grid = volume.values[window].copy(), volume.grid
     origin_mm = grid.to_patient([part.start for part in window[::-1]])

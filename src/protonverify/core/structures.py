@@ -69,6 +69,11 @@ def unused_name(name: str, taken: Container[str]) -> str:
     return next(one for n in count(1) if (one := f"{name} ({n})" if n > 1 else name) not in taken)
 
 
+def index_spans(mask: Array) -> list[Array]:
+    """The first and last index that the mask uses, along i, j and k."""
+    return [np.flatnonzero(mask.any(axis=others))[[0, -1]] for others in ((0, 1), (0, 2), (1, 2))]
+
+
 def centroid_mm(mask: Volume) -> Array:
     return mask.grid.points_mm(mask.values >= 0.5).mean(axis=0)
 

@@ -68,6 +68,10 @@ class Dose(Volume):
         return replace(self, values=self.values / PROTON_RBE, kind=replace(self.kind, weighting="physical"))
 
 
+def nearest_phase_index(phases: tuple[float, ...], phase: float) -> int:
+    return int(np.argmin(np.abs((np.array(phases) - phase + 0.5) % 1 - 0.5)))
+
+
 def phase_name(phase: float) -> str:
     return f"phase_{round(100 * phase):02d}"
 
@@ -102,7 +106,7 @@ class PhaseSeries:
         return list(map(phase_name, self.phases))
 
     def nearest_index(self, phase: float) -> int:
-        return int(np.argmin(np.abs((np.array(self.phases) - phase + 0.5) % 1 - 0.5)))
+        return nearest_phase_index(self.phases, phase)
 
     def nearest(self, phase: float) -> Volume:
         return self.volumes[self.nearest_index(phase)]

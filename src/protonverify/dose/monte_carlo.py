@@ -13,6 +13,7 @@ from protonverify.core.plan import Plan
 from protonverify.core.progress import track
 from protonverify.core.sampling import blur, resample, resample_averaging
 from protonverify.core.simd import kernel
+from protonverify.core.structures import index_spans
 from protonverify.core.volume import PROTON_RBE, Dose, DoseKind, Volume
 from protonverify.dose import physics
 from protonverify.dose.machine import BeamModel
@@ -56,9 +57,7 @@ def monte_carlo_dose(
 def _bordered(stopping_power: Volume, grid: Grid) -> Volume:
     """All matter on the grid's lattice, inside a layer of air and then the kernel's border."""
     solid = stopping_power.values > MATTER_FROM / 5
-    spans = [
-        np.flatnonzero(solid.any(axis=others))[[0, -1]] + (-0.5, 0.5) for others in ((0, 1), (0, 2), (1, 2))
-    ]
+    spans = np.add(index_spans(solid), (-0.5, 0.5))
     covering = grid.aligned_over(
         stopping_power.grid.to_patient(np.stack(np.meshgrid(*spans), axis=-1).reshape(-1, 3))
     )

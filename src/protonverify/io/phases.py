@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+FIELD_FILE = "field.nrrd"  # beside the phases: where a scan saw the patient
+
 
 def stated_phase(text: str) -> float | None:
     """The one phase in a name such as "4D 30%" or "phase_30", as a share of the cycle."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from protonverify.core.grid import Array, Grid
 from protonverify.core.sampling import box_mask, resample
+from protonverify.core.structures import index_spans
 from protonverify.core.volume import Dose, Volume
 
 FINEST_SAMPLE_MM = 0.5
@@ -24,7 +25,7 @@ class DoseVolumeHistogram:
     @classmethod
     def of(cls, dose: Dose, structure: Volume) -> DoseVolumeHistogram:
         inside = structure.values >= 0.5
-        spans = [np.flatnonzero(inside.any(axis=others))[[0, -1]] for others in ((0, 1), (0, 2), (1, 2))]
+        spans = index_spans(inside)
         corners_mm = structure.grid.to_patient(np.stack(np.meshgrid(*spans), axis=-1).reshape(-1, 3))
         margin_mm = max(structure.grid.spacing_mm)
         sample_mm = max(

@@ -16,6 +16,7 @@ from protonverify.core.progress import stage
 from protonverify.core.sampling import blur, resample, resample_averaging
 from protonverify.core.structures import body_mask, centroid_mm, lung_mask
 from protonverify.core.volume import AIR_HU, PhaseSeries, Volume
+from protonverify.io.phases import FIELD_FILE
 from protonverify.io.scan import write_scan
 from protonverify.io.volumes import as_ct, read_series_as_stored, read_volume, write_series, write_volume
 from protonverify.motion.breathing import Breathing
@@ -25,7 +26,6 @@ from protonverify.workflows.prior import Prior
 
 PHASES = 6
 STILL_BELOW_MM = 0.3
-FIELD_FILE = "field.nrrd"
 ENGINES = {"fast": rooster, "rtk": rtk_rooster}
 SCHEDULES = {"fast": Schedule(), "rtk": RTK_SCHEDULE}
 
