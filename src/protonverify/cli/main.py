@@ -21,12 +21,31 @@ def execute(arguments: Namespace) -> dict[str, Any]:
     return getattr(importlib.import_module(f"protonverify.cli.commands.{module}"), function)(arguments)
 
 
+class _Cancellation:
+    """Being killed must unwind as Ctrl+C does, so that a half-written result is removed.
+
+    Libraries swallow an interrupt that lands in one of their callbacks, so each step of progress repeats it.
+    """
+
+    def __init__(self) -> None:
+        self._requested = False
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._request)
+
+    def _request(self, *_: Any) -> None:
+        self._requested = True
+        self()
+
+    def __call__(self, *_: Any) -> None:
+        # A second interrupt would cut short the cleaning up after the first.
+        if self._requested and not sys.exception():
+            raise KeyboardInterrupt
+
+
 def main(words: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(words)
-    # Being killed must unwind as Ctrl+C does, so that a half-written result is removed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with nullcontext() if arguments.quiet else listening(ProgressBars()):
+        with listening(_Cancellation()), nullcontext() if arguments.quiet else listening(ProgressBars()):
             outcome = execute(arguments)
         print(json.dumps(outcome, indent=2) if arguments.json else as_text(outcome), flush=True)
     except (InputError, OSError) as error:

@@ -30,6 +30,7 @@ def demo(arguments: Namespace) -> dict[str, Any]:
             printed, _ = other.communicate()
         finally:
             other.terminate()
+            other.wait()  # after an interrupt, Popen itself waits only a quarter of a second
     if other.returncode:
         raise InputError("The acoustic demo failed; its message is above.")
     return {"acoustic": _shown("acoustic", json.loads(printed)["acoustic"], arguments), "sct": sct}
