@@ -1,7 +1,7 @@
 """Volume nodes, in RAS and under their parent transforms, to and from the package's volumes in LPS."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from vtk.util.numpy_support import vtk_to_numpy
 from protonverify.core.errors import InputError
 from protonverify.core.grid import Array, Grid
 from protonverify.core.structures import index_spans
-from protonverify.core.volume import AIR_HU, Dose, DoseKind, Volume
+from protonverify.core.volume import AIR_HU, Dose, DoseKind, DoseOrigin, Volume
 from protonverify.io.images import read_layers, write_image
 from protonverify_slicer.scene import Node, add_node
 
@@ -79,7 +79,9 @@ def export_dose(node: Node, stem: Path) -> Path:
         )
     stated = json.loads(node.GetAttribute(_DOSE) or "{}")
     dose = Dose(volume.values, volume.grid, kind=DoseKind(**stated.get("kind", {})))
-    dose = replace(dose, noise_percent=stated.get("noise_percent", 0))
+    plan_uid, beams, altered = stated.get("origin", astuple(dose.origin))
+    origin = DoseOrigin(plan_uid, tuple(beams), altered)
+    dose = replace(dose, noise_percent=stated.get("noise_percent", 0), origin=origin)
     if box := stated.get("measured"):
         if node.GetParentTransformNode():
             raise InputError(f"'{node.GetName()}' is a measured dose, which cannot be moved from its probe.")
@@ -93,7 +95,10 @@ def fill_node(node: Node, volume: Volume) -> Node:
     slicer.util.updateVolumeFromArray(node, np.ascontiguousarray(volume.values))
     if isinstance(volume, Dose):
         stated = {"kind": asdict(volume.kind), "measured": volume.measured and asdict(volume.measured)}
-        node.SetAttribute(_DOSE, json.dumps({**stated, "noise_percent": volume.noise_percent}))
+        node.SetAttribute(
+            _DOSE,
+            json.dumps({**stated, "noise_percent": volume.noise_percent, "origin": astuple(volume.origin)}),
+        )
         node.SetAttribute(_SLICER_RT_DOSE, None if volume.kind.scale == "relative" else "1")
     return node
 

@@ -8,7 +8,7 @@ is padded. The perfectly matched layer splits the pressure by axis, and keeps th
 where the layer is.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numba import prange
@@ -16,34 +16,34 @@ from numba import prange
 from protonverify.core.grid import Array
 from protonverify.core.simd import LANES, helper, inlined, kernel, load, signed, splat, store
 
-REACH = 6
+Stencil: TypeAlias = tuple[np.float32, ...]  # numba compiles each length apart, and so unrolls its loops
+
 STEPS_PER_SWEEP = 4
 PLANES_PER_BLOCK = 8
 BANDS = 8  # pieces of each plane, shared out among threads
 
 
-def _fit_stencil(band: float = 0.88) -> Array:
+def fit_stencil(reach: int, band: float) -> Stencil:
     """Least-squares weights of the staggered derivative, up to a fraction of the Nyquist wavenumber."""
     wavenumber = np.linspace(1e-3, band * np.pi, 400)
-    response = 2 * np.sin(np.outer(wavenumber, np.arange(REACH) + 0.5)) / wavenumber[:, None]
-    return np.linalg.lstsq(response, np.ones_like(wavenumber))[0].astype(np.float32)
-
-
-STENCIL = _fit_stencil()
+    response = 2 * np.sin(np.outer(wavenumber, np.arange(reach) + 0.5)) / wavenumber[:, None]
+    return tuple(np.linalg.lstsq(response, np.ones_like(wavenumber))[0].astype(np.float32))
 
 
 @inlined
-def _derivative(field: Array, below: int, stride: int) -> Any:
+def _derivative(stencil: Stencil, field: Array, below: int, stride: int) -> Any:
     """The derivative half-way between `below` and the next sample along a stride."""
-    total = STENCIL[0] * (load(field, below + stride) - load(field, below))
-    for tap in range(1, REACH):
-        total += STENCIL[tap] * (load(field, below + (tap + 1) * stride) - load(field, below - tap * stride))
+    total = stencil[0] * (load(field, below + stride) - load(field, below))
+    for tap in range(1, len(stencil)):
+        total += stencil[tap] * (load(field, below + (tap + 1) * stride) - load(field, below - tap * stride))
     return total
 
 
 @inlined
-def _accelerate(velocity: Array, pressure: Array, inertia: Array, at: int, stride: int, damping: Any) -> None:
-    push = _derivative(pressure, at, stride) / (load(inertia, at) + load(inertia, at + stride))
+def _accelerate(
+    stencil: Stencil, velocity: Array, pressure: Array, inertia: Array, at: int, stride: int, damping: Any
+) -> None:
+    push = _derivative(stencil, pressure, at, stride) / (load(inertia, at) + load(inertia, at + stride))
     store(velocity, at, damping * (damping * load(velocity, at) - push))
 
 
@@ -58,7 +58,7 @@ def _absorb(part: Array, at: int, drop: Any, damping: Any) -> Any:
 
 @helper
 def _update_velocity(
-    fields: Array, medium: Array, damping: Array, shape: Array, planes: range, rows: range
+    stencil: Stencil, fields: Array, medium: Array, damping: Array, shape: Array, planes: range, rows: range
 ) -> None:
     pressure, along_i, along_j, along_k, inertia = fields[0], fields[2], fields[3], fields[4], medium[0]
     row, plane = shape[2], shape[1] * shape[2]
@@ -67,14 +67,21 @@ def _update_velocity(
         for j in rows:
             for i in range(0, row, LANES):
                 at = k * plane + j * row + i
-                _accelerate(along_i, pressure, inertia, at, 1, load(damping_i, i))
-                _accelerate(along_j, pressure, inertia, at, row, splat(damping[1, 1, j]))
-                _accelerate(along_k, pressure, inertia, at, plane, splat(damping[1, 0, k]))
+                _accelerate(stencil, along_i, pressure, inertia, at, 1, load(damping_i, i))
+                _accelerate(stencil, along_j, pressure, inertia, at, row, splat(damping[1, 1, j]))
+                _accelerate(stencil, along_k, pressure, inertia, at, plane, splat(damping[1, 0, k]))
 
 
 @helper
 def _update_pressure(
-    fields: Array, medium: Array, damping: Array, shape: Array, planes: range, rows: range, viscosity: float
+    stencil: Stencil,
+    fields: Array,
+    medium: Array,
+    damping: Array,
+    shape: Array,
+    planes: range,
+    rows: range,
+    viscosity: float,
 ) -> None:
     pressure, elastic, along_i, along_j, along_k = fields[0], fields[1], fields[2], fields[3], fields[4]
     part_i, part_j, part_k, stiffness, loss = fields[5], fields[6], fields[7], medium[1], medium[2]
@@ -85,9 +92,9 @@ def _update_pressure(
             for i in range(0, row, LANES):
                 at = k * plane + j * row + i
                 modulus = load(stiffness, at)
-                drop_i = modulus * _derivative(along_i, at - 1, 1)
-                drop_j = modulus * _derivative(along_j, at - row, row)
-                drop_k = modulus * _derivative(along_k, at - plane, plane)
+                drop_i = modulus * _derivative(stencil, along_i, at - 1, 1)
+                drop_j = modulus * _derivative(stencil, along_j, at - row, row)
+                drop_k = modulus * _derivative(stencil, along_k, at - plane, plane)
                 if damping_i[i] < 1 or damping_i[i + LANES - 1] < 1:
                     drop_i = _absorb(part_i, at, drop_i, load(damping_i, i))
                 if damping[0, 1, j] < 1:
@@ -109,27 +116,29 @@ def inject(fields: Array, medium: Array, viscosity: float, cells: Array, amounts
         fields[0, cell] += amounts[n] * (1 + viscosity * medium[2, cell])
 
 
+@helper
+def _update(
+    stencil: Stencil, fields: Array, medium: Array, damping: Array, shape: Array, block: Any, rows: range
+) -> None:
+    first, last, viscosity, pressure = block
+    if pressure:
+        _update_pressure(stencil, fields, medium, damping, shape, range(first, last), rows, viscosity)
+    else:
+        _update_velocity(stencil, fields, medium, damping, shape, range(first, last), rows)
+
+
 @kernel
-def _update_block(
-    fields: Array,
-    medium: Array,
-    damping: Array,
-    shape: Array,
-    first: int,
-    last: int,
-    viscosity: float,
-    pressure: bool,
+def _update_in_bands(
+    stencil: Stencil, fields: Array, medium: Array, damping: Array, shape: Array, block: Any
 ) -> None:
     for band in prange(BANDS):
         rows = range(signed(band) * shape[1] // BANDS, (signed(band) + 1) * shape[1] // BANDS)
-        if pressure:
-            _update_pressure(fields, medium, damping, shape, range(first, last), rows, viscosity)
-        else:
-            _update_velocity(fields, medium, damping, shape, range(first, last), rows)
+        _update(stencil, fields, medium, damping, shape, block, rows)
 
 
 @helper
 def propagate(
+    stencil: Stencil,
     fields: Array,
     medium: Array,
     damping: Array,
@@ -139,6 +148,7 @@ def propagate(
     sensors: Array,
     traces: Array,
     emit: bool,
+    threaded: bool,
 ) -> None:
     """Take a step for each row of `traces`, which the sensors (all in one plane) record or emit.
 
@@ -150,15 +160,19 @@ def propagate(
     Several steps sweep through the planes together, each trailing the one before by the stencil's
     reach, so that the fields pass through main memory once a sweep instead of twice a step.
     """
+    reach = len(stencil)
     sensor_plane = sensors[0] // (shape[1] * shape[2])
     for sweep in range(0, len(traces), STEPS_PER_SWEEP):
-        for front in range(0, shape[0] + 2 * REACH * STEPS_PER_SWEEP, PLANES_PER_BLOCK):
+        for front in range(0, shape[0] + 2 * reach * STEPS_PER_SWEEP, PLANES_PER_BLOCK):
             for step in range(sweep, min(sweep + STEPS_PER_SWEEP, len(traces))):
                 for half in range(2):
-                    start = front - REACH * (2 * (step - sweep) + half)
-                    first, last = max(start, REACH), min(start + PLANES_PER_BLOCK, plane_limits[step])
-                    if first < last:
-                        _update_block(fields, medium, damping, shape, first, last, viscosity, half == 1)
+                    start = front - reach * (2 * (step - sweep) + half)
+                    first, last = max(start, reach), min(start + PLANES_PER_BLOCK, plane_limits[step])
+                    block = (first, last, viscosity, half == 1)
+                    if not threaded:
+                        _update(stencil, fields, medium, damping, shape, block, range(shape[1]))
+                    elif first < last:
+                        _update_in_bands(stencil, fields, medium, damping, shape, block)
                 if first <= sensor_plane < last:
                     if emit:
                         inject(fields, medium, viscosity, sensors, traces[step])

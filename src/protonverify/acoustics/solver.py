@@ -1,15 +1,16 @@
 """Initial pressure to RF through heterogeneous, absorbing tissue, and the exact adjoint of that."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from protonverify.acoustics.leapfrog import REACH, STENCIL, inject, propagate
+from protonverify.acoustics.leapfrog import Stencil, fit_stencil, inject, propagate
 from protonverify.acoustics.probe import Probe
 from protonverify.acoustics.tissue import Medium
 from protonverify.core.grid import Array
 from protonverify.core.sampling import as_floats
 from protonverify.core.simd import aligned_zeros, whole_lanes
 
-PML_VOXELS = 6
 PML_NEPERS_PER_VOXEL = 1.5
 STABILITY_MARGIN = 0.97
 TAPER_STEPS = 16
@@ -24,27 +25,42 @@ LOSS_SCALE_HZ = 300e3
 LAG_CANCELLED_HZ = 200e3
 
 
+@dataclass(frozen=True)
+class Scheme:
+    stencil: Stencil
+    pml_voxels: int
+
+
+FULL_BAND = Scheme(fit_stencil(6, 0.88), 6)
+LONG_WAVES = Scheme(fit_stencil(3, 0.6), 4)
+
+
 class WaveOperator:
     """forward: pressure [k, j, i] in the probe's box -> band-passed RF [element, sample], both in Pa."""
 
-    def __init__(self, medium: Medium, probe: Probe) -> None:
-        dx_m = probe.pitch_mm / 1000
-        speed = medium.map_of("sound_speed_m_s")
-        density = medium.map_of("density_kg_m3")
+    def __init__(
+        self, medium: Medium, probe: Probe, scheme: Scheme = FULL_BAND, threaded: bool = True
+    ) -> None:
+        self._threaded = threaded
+        self._stencil, reach, pml = scheme.stencil, len(scheme.stencil), scheme.pml_voxels
+        dx_m = probe.voxel_mm / 1000
+        speed = medium.sound_speed_m_s
+        density = medium.density_kg_m3
         fastest = float(speed.max())
-        excess = (medium.map_of("attenuation_db_cm_mhz") - BACKGROUND_DB_CM_MHZ) * NEPERS_M_HZ_PER_DB_CM_MHZ
-        dt_s = _stable_step_s(dx_m, fastest, max(float(excess.max()), 0))
+        excess = (medium.attenuation_db_cm_mhz - BACKGROUND_DB_CM_MHZ) * NEPERS_M_HZ_PER_DB_CM_MHZ
+        dt_s = _stable_step_s(scheme.stencil, dx_m, fastest, max(float(excess.max()), 0))
         steps = int(np.ceil(probe.times_s[-1] / dt_s)) + 2 * TAPER_STEPS
 
-        spare = whole_lanes(probe.box_shape[2] + 2 * PML_VOXELS) - probe.box_shape[2]
-        layers = ((PML_VOXELS,) * 2, (PML_VOXELS,) * 2, (spare // 2, spare - spare // 2))
-        padding = np.add(layers, [[REACH], [0], [0]])
+        spare = whole_lanes(probe.box_shape[2] + 2 * pml) - probe.box_shape[2]
+        layers = ((pml,) * 2, (pml,) * 2, (spare // 2, spare - spare // 2))
+        padding = np.add(layers, [[reach], [0], [0]])
         self._shape = probe.box_shape + padding.sum(axis=1)
         box = tuple(
             slice(before, before + n) for (before, _), n in zip(padding, probe.box_shape, strict=True)
         )
         self._inside = box
-        self._sensors = self._box(np.arange(self._shape.prod()))[0][probe.element_indices]
+        self._footprint = probe.footprint()
+        self._sensors = self._box(np.arange(self._shape.prod()))[0][self._footprint.window].ravel()
 
         self._medium = aligned_zeros(3, self._shape.prod())
         self._medium[0] = np.pad(density * dx_m / (2 * dt_s), padding, "edge").ravel()
@@ -57,8 +73,8 @@ class WaveOperator:
         )
         self._damping = _layer_damping(box, layers, self._shape.max(), BACKGROUND_SPEED_M_S * dt_s / dx_m)
 
-        reachable = box[0].start + 2 * REACH + np.arange(steps) * fastest * dt_s / dx_m
-        self._reachable_planes = np.minimum(reachable, self._shape[0] - REACH).astype(np.int64)
+        reachable = box[0].start + 2 * reach + np.arange(steps) * fastest * dt_s / dx_m
+        self._reachable_planes = np.minimum(reachable, self._shape[0] - reach).astype(np.int64)
         self._to_samples = _trace_to_samples(steps + 1, dt_s, probe)
 
     def forward(self, pressure_pa: Array) -> Array:
@@ -67,12 +83,13 @@ class WaveOperator:
         traces = np.empty((len(self._to_samples), len(self._sensors)), np.float32)
         traces[0] = fields[0, self._sensors]
         self._propagate(fields, self._reachable_planes[::-1].copy(), traces[1:], emit=False)
-        return traces.T @ self._to_samples
+        return self._footprint.forward(traces.T @ self._to_samples)
 
     def adjoint(self, rf_pa: Array) -> Array:
         """By reciprocity: the elements emit their signals reversed in time."""
         stiffness = self._medium[1]
-        traces = as_floats(self._to_samples[::-1]) @ as_floats(rf_pa).T * stiffness[self._sensors]
+        emitted = self._footprint.adjoint(as_floats(rf_pa))
+        traces = as_floats(self._to_samples[::-1]) @ emitted.T * stiffness[self._sensors]
         fields = aligned_zeros(8, self._shape.prod())
         inject(fields, self._medium, self._viscosity, self._sensors, traces[0])
         self._propagate(fields, self._reachable_planes, traces[1:], emit=True)
@@ -86,6 +103,7 @@ class WaveOperator:
         # on which some processors are a hundred times slower.
         fields[1] += 1e-15 * max(np.abs(fields[1]).max(), np.abs(traces).max() if emit else 0)
         propagate(
+            self._stencil,
             fields,
             self._medium,
             self._damping,
@@ -95,12 +113,13 @@ class WaveOperator:
             self._sensors,
             traces,
             emit,
+            self._threaded,
         )
 
 
-def _stable_step_s(dx_m: float, speed_m_s: float, excess_np_m_hz: float) -> float:
+def _stable_step_s(stencil: Stencil, dx_m: float, speed_m_s: float, excess_np_m_hz: float) -> float:
     """The root of dt^2 + 2 tau dt = limit^2, where tau is the viscous delay and limit the lossless bound."""
-    limit_s = dx_m / (speed_m_s * np.sqrt(3) * float(np.abs(STENCIL).sum()))
+    limit_s = dx_m / (speed_m_s * np.sqrt(3) * float(np.abs(stencil).sum()))
     tau_s = 2 * excess_np_m_hz * speed_m_s / (LOSS_SCALE_HZ * (2 * np.pi) ** 2)
     return STABILITY_MARGIN * (np.hypot(limit_s, tau_s) - tau_s)
 

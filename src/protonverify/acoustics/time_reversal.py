@@ -1,111 +1,128 @@
-"""Iterative time reversal: re-emit the unexplained RF, reversed in time, and add the result."""
+"""Iterative time reversal: re-emit the unexplained RF, reversed in time, and add the result.
 
-from dataclasses import dataclass, replace
+Steps are those of conjugate gradients; with a fixed step the residual diverges. It is run for a free
+pressure, as in the paper, and for a smooth dose, which each tissue edge then helps to measure.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
-from scipy import fft
+from scipy.ndimage import gaussian_filter1d
 
-from protonverify.acoustics.probe import Probe
-from protonverify.acoustics.solver import BACKGROUND_SPEED_M_S, WaveOperator
-from protonverify.acoustics.tissue import Medium
+from protonverify.acoustics.alignment import Alignment
+from protonverify.acoustics.long_waves import NO_SIGNAL, LongWaves
 from protonverify.core.errors import InputError
-from protonverify.core.grid import Array
+from protonverify.core.grid import Array, Grid
 from protonverify.core.operators import conjugate_gradient_steps, squared_norm
 from protonverify.core.progress import track
 from protonverify.core.sampling import as_floats
 
-USUAL_ITERATIONS = 4
-MAX_ITERATIONS = 10
+MIN_ITERATIONS, MAX_ITERATIONS = 2, 10
 CONVERGED_RESIDUAL = 0.1  # the paper's rule
 NOISE_FLOOR_MARGIN = 1.2
-EQUALISED_UP_TO_HZ = 200e3
-TISSUE_EDGES_FROM_HZ = 50e3
-NOISE_ONLY_ABOVE_HZ = 1.5e6
-LISTENING_DEPTHS = 1.1  # later echoes add little but what comes from outside the box
-FADED_SHARE = 0.1
 NEAR_FIELD_MM = 25.0
+TISSUE_EDGES_FROM_HZ = 50e3
+
+DOSE_ITERATIONS = 7
+ALIGNING_ITERATIONS = 3
+DOSE_SMOOTHING_MM = (8.5, 7.0, 10.5)  # in array order
+STRESSED_HZ = 160e3
+DOSE_REACH_MM = 45.0  # from the box's middle, across the beams
 
 
 @dataclass(frozen=True, eq=False)
-class Reversal:
-    pressure_pa: Array
-    residuals: list[float]  # after each iteration, as a share of the equalised RF's norm
+class _Weighted:
+    """The waves between a symmetric filter on the unknown, with a gain after it, and a weighting."""
+
+    waves: LongWaves
+    smoothed: Callable[[Array], Array]
+    gain: Array
+    weighting: Array
+
+    def forward(self, unknown: Array) -> Array:
+        return self.waves.forward(self.gain * self.smoothed(unknown)) @ self.weighting
+
+    def adjoint(self, spectra: Array) -> Array:
+        return self.smoothed(self.gain * self.waves.adjoint(spectra @ self.weighting.T))
 
 
 class TimeReversal:
-    """The wave operator, weighted on both sides so that a few iterations suffice.
+    """Of one recording, binned by the waves' listener. Fit the dose first: that aligns the signals."""
 
-    The pass band weakens the low frequencies that carry the dose sixteen-fold, so it is divided out of
-    the RF, up to a roll-off. Pressure is scaled by the root of stiffness, which makes the adjoint the
-    physical time-reversed field, and is held back near the array, where grazing waves would dominate.
-    """
+    def __init__(self, waves: LongWaves, binned_pa: Array) -> None:
+        self._waves, self._binned, listener = waves, binned_pa, waves.listener
+        self._recorded = self._signals = binned_pa @ listener.to_signals
+        self._flat = listener.weighting(np.ones_like(listener.frequency_hz))
+        self._noise = listener.noise_energies(binned_pa, self._flat).sum()
+        if not listener.hears(binned_pa):
+            raise InputError(NO_SIGNAL)
+        self.alignment = Alignment(listener)
+        _, self._across_mm, self._deeper_mm = Grid.centred(
+            listener.probe.box_shape, listener.probe.voxel_mm
+        ).coordinates_mm()
+        # Near the array grazing waves would dominate.
+        self._held_back = np.minimum(0.2 + (self._deeper_mm - self._deeper_mm.min()) / NEAR_FIELD_MM, 1)
 
-    def __init__(self, medium: Medium, probe: Probe) -> None:
-        depth_mm = probe.pitch_mm * np.arange(probe.box_shape[0])[:, None, None]
-        listening_s = LISTENING_DEPTHS * depth_mm.max() / 1000 / BACKGROUND_SPEED_M_S
-        self._samples = min(probe.samples, round(listening_s * probe.sampling_rate_hz))
-        self._waves = WaveOperator(medium, replace(probe, samples=self._samples))
-
-        frequency_hz = np.arange(self._samples) * probe.sampling_rate_hz / (2 * self._samples)
-        weights = np.exp(-((frequency_hz / EQUALISED_UP_TO_HZ) ** 2)) / np.maximum(
-            probe.gain(frequency_hz), 0.01
+    def smooth_doses_gy(self) -> Array:
+        """An early iteration's and the last. High frequencies are stressed: edges show what the array cannot face."""
+        listener, medium = self._waves.listener, self._waves.medium
+        stress = (listener.frequency_hz + 10e3) ** 2 * np.exp(-((listener.frequency_hz / STRESSED_HZ) ** 2))
+        envelope = self._held_back * np.exp(
+            -(self._across_mm**2 + self._deeper_mm**2) / (2 * DOSE_REACH_MM**2)
         )
-        cosines = fft.dct(np.eye(self._samples), norm="ortho")
-        # Re-emitting a record that ends abruptly would ring at the grid's highest frequency.
-        fade = np.sin(np.pi / 2 * np.minimum(np.linspace(1, 0, self._samples) / FADED_SHARE, 1)) ** 2
-        self._equaliser = as_floats((fade[:, None] * cosines * weights)[:, weights > 1e-3 * weights.max()])
-        self._first_edge_term = int(np.searchsorted(frequency_hz, TISSUE_EDGES_FROM_HZ))
-        self._noise_band = as_floats(cosines[:, frequency_hz > NOISE_ONLY_ABOVE_HZ])
-
-        root_stiffness = medium.map_of("sound_speed_m_s") * np.sqrt(medium.map_of("density_kg_m3"))
-        self._scale = as_floats(
-            root_stiffness / root_stiffness.mean() * np.minimum(0.2 + depth_mm / NEAR_FIELD_MM, 1)
+        deeper, down, along = (
+            gaussian_filter1d(np.eye(count, dtype=np.float32), sigma_mm / listener.probe.voxel_mm)
+            for count, sigma_mm in zip(medium.grid.shape, DOSE_SMOOTHING_MM, strict=True)
         )
+        operator = _Weighted(
+            self._waves,
+            lambda values: (deeper @ (down @ values @ along).reshape(len(values), -1)).reshape(values.shape),
+            as_floats(envelope * medium.pascal_per_gray),
+            listener.weighting(stress / stress.max()),
+        )
+        unknown, recorded = np.zeros(medium.grid.shape, np.float32), self._signals @ operator.weighting
+        residual, doses = recorded.copy(), []
+        steps = conjugate_gradient_steps(operator, unknown, residual)
+        for iteration in track("Fitting a smooth dose", range(DOSE_ITERATIONS)):
+            next(steps)
+            doses.append(envelope * operator.smoothed(unknown))
+            if iteration < ALIGNING_ITERATIONS:
+                predicted = recorded - residual
+                self.alignment = self.alignment.improved(self._recorded, predicted, operator.weighting)
+                self._signals = self.alignment.applied(self._recorded)
+                recorded = self._signals @ operator.weighting
+                residual[:] = recorded - predicted
+        return as_floats([doses[ALIGNING_ITERATIONS - 1], doses[-1]])
 
-    def _equalise(self, rf: Array) -> Array:
-        return as_floats(rf[:, : self._samples]) @ self._equaliser
-
-    def _noise_energy(self, rf: Array, terms: slice = slice(None)) -> float:
-        """What white noise adds to the equalised RF's energy, judged from frequencies that hold no signal."""
-        variance = np.mean((rf[:, : self._samples] @ self._noise_band) ** 2)
-        return float(variance * len(rf) * squared_norm(self._equaliser[:, terms]))
-
-    def forward(self, scaled_pressure: Array) -> Array:
-        return self._equalise(self._waves.forward(self._scale * scaled_pressure))
-
-    def adjoint(self, spectrum: Array) -> Array:
-        return self._scale * self._waves.adjoint(spectrum @ self._equaliser.T)
-
-    def reverse(self, rf_pa: Array, iterations: int) -> Reversal:
-        """Steps are those of conjugate gradients; with a fixed step the residual diverges.
-
-        It stops early once the residual is under 10% or has reached the noise.
-        """
-        residual = self._equalise(rf_pa)
-        energy, noise = squared_norm(residual), self._noise_energy(rf_pa)
-        if energy <= 2 * noise:
-            raise InputError(
-                "The RF holds no signal above its noise. Check that the beam was on and the probe coupled."
-            )
-        estimate, residuals = np.zeros_like(self._scale), []
-        steps = conjugate_gradient_steps(self, estimate, residual)
+    def pressure_pa(self, iterations: int) -> tuple[Array, list[float]]:
+        """And the residual's share after each iteration. It stops early under 10%, or at the noise."""
+        medium = self._waves.medium
+        # Scaling by the root of stiffness makes the adjoint the physical time-reversed field.
+        root_stiffness = medium.sound_speed_m_s * np.sqrt(medium.density_kg_m3)
+        gain = as_floats(root_stiffness / root_stiffness.mean() * self._held_back)
+        unknown, residual = np.zeros_like(gain), self._signals @ self._flat
+        energy, shares = squared_norm(residual), []
+        steps = conjugate_gradient_steps(
+            _Weighted(self._waves, as_floats, gain, self._flat), unknown, residual
+        )
         for _ in track("Time reversal", range(iterations)):
             left = next(steps)
-            residuals.append(float(np.sqrt(left / energy)))
-            if left <= max(CONVERGED_RESIDUAL**2 * energy, NOISE_FLOOR_MARGIN * noise):
+            shares.append(float(np.sqrt(left / energy)))
+            if left <= max(CONVERGED_RESIDUAL**2 * energy, NOISE_FLOOR_MARGIN * self._noise):
                 break
-        return Reversal(self._scale * estimate, residuals)
+        return gain * unknown, shares
 
-    def fit(self, source_pa: Array, rf_pa: Array) -> tuple[float, float]:
-        """The factor on a source that fits the RF best, and the two signals' correlation at high frequencies.
+    def fit(self, dose: Array) -> tuple[float, float]:
+        """The factor on a dose that fits the RF best, and the two signals' correlation at high frequencies.
 
         Low frequencies fit in almost any anatomy. The high ones come from the edges of tissues, and fit only
         if those are where the CT and the probe's pose say.
         """
-        predicted, recorded = self._equalise(self._waves.forward(source_pa)), self._equalise(rf_pa)
-        products = (predicted * recorded).sum(axis=0, dtype=float)
-        factor = max(products.sum() / max(squared_norm(predicted), 1e-30), 0)
-        edges = slice(self._first_edge_term, None)
-        signal = squared_norm(recorded[:, edges]) - self._noise_energy(rf_pa, edges)
-        norms = np.sqrt(max(signal * squared_norm(predicted[:, edges]), 0))
-        return float(factor), min(float(products[edges].sum() / norms), 1) if norms else 0.0
+        listener, signals = self._waves.listener, self._waves.forward(self._waves.medium.wave_source_pa(dose))
+        factor = np.vdot(signals, self._signals) / max(squared_norm(signals), 1e-30)
+        edges = listener.weighting(1.0 * (listener.frequency_hz > TISSUE_EDGES_FROM_HZ))
+        predicted, recorded = signals @ edges, self._signals @ edges
+        heard = squared_norm(recorded) - listener.noise_energies(self._binned, edges).sum()
+        norms = np.sqrt(max(heard * squared_norm(predicted), 0))
+        return max(float(factor), 0), min(float(np.vdot(predicted, recorded) / norms), 1) if norms else 0.0

@@ -8,6 +8,7 @@ import numpy as np
 from protonverify.core.errors import InputError
 from protonverify.core.grid import Array, Vector
 from protonverify.core.patient import Patient
+from protonverify.core.volume import DoseOrigin
 
 # Where the patient's left points in couch coordinates when head first.
 _LEFT_BY_POSTURE = {"S": (1, 0, 0), "P": (-1, 0, 0), "DL": (0, 0, -1), "DR": (0, 0, 1)}
@@ -69,3 +70,9 @@ class Plan:
     meterset_unit: Literal["MU", "NP"] = "MU"  # monitor units, or number of protons
     patient: Patient = field(default_factory=Patient)
     uid: str = ""
+    partial: bool = False  # some of the file's beams are left out
+    altered: bool = False  # its beams differ from the file's
+
+    @property
+    def dose_origin(self) -> DoseOrigin:
+        return DoseOrigin(self.uid, tuple(beam.number for beam in self.beams if self.partial), self.altered)

@@ -27,7 +27,7 @@ _LLVM_VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _FAST_MATH = {"contract", "reassoc", "nsz", "arcp"}
 
 kernel = njit(cache=True, parallel=True, fastmath=_FAST_MATH, error_model="numpy")
-helper = njit(cache=True, fastmath=_FAST_MATH, error_model="numpy")
+helper = njit(cache=True, nogil=True, fastmath=_FAST_MATH, error_model="numpy")
 inlined = njit(fastmath=_FAST_MATH, error_model="numpy", forceinline=True)
 signed: Any = np.int64  # prange counts unsigned, and arithmetic that mixes the two yields floats
 

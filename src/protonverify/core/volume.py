@@ -55,11 +55,21 @@ class DoseKind:
                 )
 
 
+@dataclass(frozen=True)
+class DoseOrigin:
+    """The plan that a dose is of. Files that do not say leave it empty."""
+
+    plan_uid: str = ""
+    beams: tuple[int, ...] = ()  # their numbers, if it is of some only
+    altered: bool = False  # the beams were changed, so it is no dose of that plan
+
+
 @dataclass(frozen=True, eq=False)
 class Dose(Volume):
     kind: DoseKind = field(default_factory=DoseKind)
     measured: Grid | None = None  # where set, the dose is unknown, not zero, outside this box
     noise_percent: float = 0.0  # one standard deviation of a Monte Carlo dose, where that is high
+    origin: DoseOrigin = DoseOrigin()
 
     def physical(self) -> Dose:
         """Absorbed dose. One of unstated weighting is RBE-weighted, as planning systems export it."""

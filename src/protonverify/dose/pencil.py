@@ -172,6 +172,13 @@ def pencil_beam_dose(
     plan: Plan, stopping_power: Volume, grid: Grid, model: BeamModel = GENERIC_BEAM_MODEL
 ) -> Dose:
     """RBE-weighted dose to water in one fraction."""
+    return clear_outside_matter(dose_along_beams(plan, stopping_power, grid, model), stopping_power)
+
+
+def dose_along_beams(
+    plan: Plan, stopping_power: Volume, grid: Grid, model: BeamModel = GENERIC_BEAM_MODEL
+) -> Dose:
+    """The same, in the air around the patient too."""
     dose = Dose(np.zeros(grid.shape, np.float32), grid, plan.patient, DoseKind("rbe", "fraction", "gy"))
     for beam in plan.beams:
         if beam.range_shifter:
@@ -181,4 +188,4 @@ def pencil_beam_dose(
         first_in_matter = int(np.argmax(water_depth_mm.max(axis=(1, 2)) > 0.5))
         operator = PencilBeamOperator(eye, water_depth_mm, model, slice(max(first_in_matter - 5, 0), None))
         operator.eye.add_to(operator.forward(PROTON_RBE * model.protons_in(beam, plan)), dose)
-    return clear_outside_matter(dose, stopping_power)
+    return dose

@@ -57,6 +57,7 @@ def plan_beams(
         beam = Beam(
             f"G{angle % 360:g}", angle % 360, 0.0, isocentre_mm, model.source_distance_mm, position, *no_spots
         )
+        beam = replace(beam, number=len(beams) + 1)
         beams.append(_cover(beam, stopping_power, nearness, points_mm, margin_mm, model))
     plan = Plan(tuple(beams), model.name, patient=replace(stopping_power.patient, position=position))
     for beam in beams:

@@ -12,7 +12,7 @@ import SimpleITK as sitk
 
 from protonverify.core.errors import InputError, require_readable_version
 from protonverify.core.grid import Array, Grid
-from protonverify.core.volume import Dose, DoseKind, Volume
+from protonverify.core.volume import Dose, DoseKind, DoseOrigin, Volume
 from protonverify.io.dicom import require_existing
 
 SUFFIXES = (".nrrd", ".nii", ".nii.gz", ".mha")
@@ -20,6 +20,8 @@ READABLE_SUFFIXES = (*SUFFIXES, ".nhdr", ".mhd")
 _NOTES = "ITK_FileNotes"  # the one key that all three formats keep
 _DOSE_NOTE = "protonverify dose "
 FORMAT_VERSION = 1
+_PLAN_UID = "protonverify_plan_uid"
+_NIFTI_NOTE_LENGTH = 79
 _MEASURED_BOX = "protonverify_measured_box"
 
 
@@ -74,8 +76,9 @@ def read_image(path: Path) -> Volume:
         return Volume(values, grid)
     version, kind = note.removeprefix(_DOSE_NOTE).split(" ", 1)
     require_readable_version(path, int(version), FORMAT_VERSION)
-    *meaning, noise_percent = json.loads(kind)
-    dose = Dose(values, grid, kind=DoseKind(*meaning), noise_percent=noise_percent)
+    *meaning, noise_percent, beams, altered = json.loads(kind)
+    origin = DoseOrigin(header.get(_PLAN_UID, ""), tuple(beams), bool(altered))
+    dose = Dose(values, grid, kind=DoseKind(*meaning), noise_percent=noise_percent, origin=origin)
     box = header.get(_MEASURED_BOX)
     return replace(dose, measured=Grid.create(*json.loads(box).values())) if box else dose
 
@@ -102,12 +105,20 @@ def write_layers(
 def write_image(path: Path, volume: Volume) -> None:
     header = {}
     if isinstance(volume, Dose):
-        header[_NOTES] = (
-            f"{_DOSE_NOTE}{FORMAT_VERSION} {json.dumps([*astuple(volume.kind), volume.noise_percent])}"
-        )
+        stated = [
+            *astuple(volume.kind),
+            volume.noise_percent,
+            volume.origin.beams,
+            int(volume.origin.altered),
+        ]
+        header[_NOTES] = f"{_DOSE_NOTE}{FORMAT_VERSION} {json.dumps(stated, separators=(',', ':'))}"
+        if ".nii" in path.suffixes and (volume.measured or len(header[_NOTES]) > _NIFTI_NOTE_LENGTH):
+            raise InputError(
+                "NIfTI cannot mark unmeasured voxels, or list many beams. Write this dose as .nrrd or .mha."
+            )
+        if volume.origin.plan_uid:
+            header[_PLAN_UID] = volume.origin.plan_uid
         if volume.measured:
-            if ".nii" in path.suffixes:
-                raise InputError("NIfTI cannot mark unmeasured voxels. Write this dose as .nrrd or .mha.")
             header[_MEASURED_BOX] = json.dumps(asdict(volume.measured))
     # Masks and doses are mostly zeros; CT noise compresses too little to be worth the wait.
     write_layers(

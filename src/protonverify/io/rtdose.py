@@ -9,11 +9,12 @@ from pydicom.tag import Tag
 from pydicom.uid import RTDoseStorage, RTIonPlanStorage, generate_uid
 
 from protonverify.core.errors import InputError
-from protonverify.core.volume import Dose, DoseKind
+from protonverify.core.volume import Dose, DoseKind, DoseOrigin
 from protonverify.io import dicom
 
 _WEIGHTINGS: dict[str, Literal["physical", "rbe"]] = {"PHYSICAL": "physical", "EFFECTIVE": "rbe"}
 _SCALES: dict[str, Literal["gy", "relative"]] = {"GY": "gy", "RELATIVE": "relative"}
+_NO_PLAN, _ALTERED = "plan unknown", "beams altered"
 # By whether the dose is of some beams only, and whether it is of one fraction.
 _SUMMATIONS = {
     (False, False): "PLAN",
@@ -40,20 +41,37 @@ def read_rtdose(path: Path) -> Dose:
             _SCALES.get(dataset.get("DoseUnits")),
         )
         values = dataset.pixel_array.astype(np.float32) * np.float32(dataset.DoseGridScaling)
-        noise = re.search(r"Monte Carlo noise (\d+\.?\d*)%", str(dataset.get("DoseComment")))
+        comment = str(dataset.get("DoseComment"))
+        noise = re.search(r"Monte Carlo noise (\d+\.?\d*)%", comment)
+        plan = next(iter(dataset.get("ReferencedRTPlanSequence", ())), dicom.item())
+        groups = plan.get("ReferencedFractionGroupSequence", ()) if str(summation).startswith("BEAM") else ()
+        origin = DoseOrigin(
+            ""
+            if _NO_PLAN in comment or _ALTERED in comment
+            else str(plan.get("ReferencedSOPInstanceUID", "")),
+            tuple(
+                int(one.ReferencedBeamNumber)
+                for group in groups
+                for one in group.get("ReferencedBeamSequence", ())
+            ),
+            _ALTERED in comment,
+        )
         return Dose(
-            values, grid, dicom.patient_of(dataset), kind, noise_percent=float(noise[1]) if noise else 0
+            values, grid, dicom.patient_of(dataset), kind, None, float(noise[1]) if noise else 0, origin
         )
 
 
-def write_rtdose(path: Path, dose: Dose, plan_uid: str = "", beam_numbers: tuple[int, ...] = ()) -> None:
-    """What the dose does not state is written as a planning system would: RBE-weighted Gy for the course.
-
-    `beam_numbers` are for a dose of only some of the plan's beams.
-    """
+def write_rtdose(path: Path, dose: Dose) -> None:
+    """What the dose does not state is written as a planning system would: RBE-weighted Gy for the course."""
     if dose.measured or dose.values.min() < 0:
         raise InputError("RTDOSE cannot hold negative or unmeasured voxels. Write this dose as .nrrd.")
-    grid = dose.grid
+    grid, beam_numbers, plan_uid = (
+        dose.grid,
+        dose.origin.beams,
+        "" if dose.origin.altered else dose.origin.plan_uid,
+    )
+    remarks = ["Research only", *[_ALTERED if dose.origin.altered else _NO_PLAN] * (not plan_uid)]
+    remarks += [f"Monte Carlo noise {dose.noise_percent:g}%"] * bool(dose.noise_percent)
     # Sixteen bits resolve 0.002% of the maximum, and some DICOM tools fail on 32.
     scaling = dicom.decimal(float(f"{(float(dose.values.max()) or 1) / 65_000:.4g}"))
     handedness = np.sign(np.linalg.det(grid.axes))
@@ -81,15 +99,13 @@ def write_rtdose(path: Path, dose: Dose, plan_uid: str = "", beam_numbers: tuple
             "DoseUnits": "RELATIVE" if dose.kind.scale == "relative" else "GY",
             "DoseType": "PHYSICAL" if dose.kind.weighting == "physical" else "EFFECTIVE",
             "DoseSummationType": _SUMMATIONS[bool(beam_numbers), dose.kind.period == "fraction"],
-            "DoseComment": f"Research only; Monte Carlo noise {dose.noise_percent:g}%"
-            if dose.noise_percent
-            else "Research only",
+            "DoseComment": "; ".join(remarks),
             "ImageType": ["DERIVED", "SECONDARY", "DOSE"],
             "DoseGridScaling": scaling,
             "PixelData": np.rint(dose.values / np.float64(scaling)).astype("<u2").tobytes(),
         }
     )
-    # The standard has no dose without a plan, so one of unknown origin cites a plan that does not exist.
+    # The standard has no dose without a plan, so one of unknown or altered beams cites none that exists.
     plan = dicom.item(
         ReferencedSOPClassUID=RTIonPlanStorage, ReferencedSOPInstanceUID=plan_uid or generate_uid()
     )

@@ -71,9 +71,9 @@ def read_dose(path: Path) -> Dose:
     return volume if isinstance(volume, Dose) else Dose(volume.values, volume.grid, volume.patient)
 
 
-def write_volume(path: Path, volume: Volume, plan_uid: str = "", beam_numbers: tuple[int, ...] = ()) -> None:
+def write_volume(path: Path, volume: Volume) -> None:
     if isinstance(volume, Dose) and path.suffix.lower() == ".dcm":
-        write_rtdose(path, volume, plan_uid, beam_numbers)
+        write_rtdose(path, volume)
     else:
         write_image(path, volume)
 

@@ -13,6 +13,7 @@ from protonverify.core.errors import InputError
 from protonverify.core.progress import track
 from protonverify.networks.muon import Muon
 
+CHECKS = 20  # of the validation loss in a run, unless that would be more often than the next
 CHECK_EVERY_STEPS = 100
 WARM_UP_STEPS = 30
 
@@ -27,6 +28,10 @@ class Preset:
 
     def slowed(self, share: float) -> "Preset":
         return replace(self, first_rate=share * self.first_rate, last_rate=share * self.last_rate)
+
+    def for_fine_tuning(self) -> "Preset":
+        """Gently, and with the statistics of the many cases that the model has seen."""
+        return replace(self.slowed(0.1), frozen_norm_share=1)
 
 
 PRESETS = {
@@ -69,7 +74,7 @@ def train(
         for optimiser in optimisers:
             optimiser.param_groups[0]["lr"] = float(rate)
             optimiser.step()
-        if (step + 1) % CHECK_EVERY_STEPS == 0 or step + 1 == steps:
+        if (step + 1) % max(steps // CHECKS, CHECK_EVERY_STEPS) == 0 or step + 1 == steps:
             model.eval()
             with torch.no_grad():
                 loss = validation_loss()

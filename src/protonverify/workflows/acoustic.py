@@ -1,15 +1,15 @@
-"""From dose to RF, and from RF back to dose."""
+"""From RF to dose, without the plan."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from protonverify.acoustics.probe import Pose, Probe, Recording, add_noise
-from protonverify.acoustics.solver import WaveOperator
-from protonverify.acoustics.time_reversal import MAX_ITERATIONS, USUAL_ITERATIONS, TimeReversal
-from protonverify.acoustics.tissue import Medium
+from protonverify.acoustics.long_waves import Listener, LongWaves
+from protonverify.acoustics.probe import Probe, Recording
+from protonverify.acoustics.time_reversal import MAX_ITERATIONS, MIN_ITERATIONS, TimeReversal
+from protonverify.acoustics.tissue import TISSUES, Medium, Tissue
 from protonverify.core.errors import InputError, require_between
 from protonverify.core.grid import Array, Grid
 from protonverify.core.patient import same_patient
@@ -17,60 +17,25 @@ from protonverify.core.progress import stage
 from protonverify.core.sampling import box_mask, resample
 from protonverify.core.volume import PROTON_RBE, Dose, DoseKind, Volume
 from protonverify.io.results import Result
-from protonverify.io.rf import probe_from
 from protonverify.io.volumes import write_volume
-from protonverify.peers.kwave import kwave_rf
+from protonverify.workflows.acoustic_simulation import require_inside_ct
 
-MAX_OUTSIDE_CT_PERCENT = 25
-# In simulated training cases it was at least 0.84 with the right anatomy, and at most 0.56 with a wrong one.
 MIN_CORRELATION = 0.7
-
-
-@dataclass(frozen=True)
-class RecordingSettings:
-    pose: Pose
-    engine: str = "fast"
-    snr_db: float = 10.0
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        require_between("The SNR in dB", self.snr_db, -20, 200)
-
-
-def _tissues(ct: Volume, box: Grid) -> Medium:
-    outside_percent = 100 * (1 - box_mask(ct.grid, box).mean())
-    if outside_percent > MAX_OUTSIDE_CT_PERCENT:
-        raise InputError(
-            f"{outside_percent:.0f}% of the probe's box lies outside the CT. Check that the probe's aim "
-            "is in this CT's coordinates, in the order L,P,S."
-        )
-    return Medium.from_ct(ct, box)
-
-
-def simulate_rf(ct: Volume, dose: Dose, settings: RecordingSettings) -> Recording:
-    """What the paper's probe would record, in pascals. Only the dose inside its box is a source."""
-    patient = same_patient({"CT": ct.patient, "dose": dose.patient})
-    probe, pose = Probe(), settings.pose
-    medium = _tissues(ct, probe.box(pose))
-    dose_gy = resample(dose.physical(), medium.grid, 0).values
-    if not dose_gy.max() > 0.5 * dose.physical().values.max():
-        raise InputError("The high dose lies outside the probe's box. Aim the probe at the target.")
-    with stage("Propagating sound"):
-        source_pa = medium.wave_source_pa(dose_gy)
-        peer = settings.engine == "kwave"
-        rf = kwave_rf(source_pa, medium, probe) if peer else WaveOperator(medium, probe).forward(source_pa)
-    noisy = add_noise(rf, settings.snr_db, np.random.default_rng(settings.seed))
-    return Recording(noisy, probe, pose, None if dose.kind.scale == "relative" else 1.0, patient)
+CHAINS = {"standard": MIN_ITERATIONS, "paper": MAX_ITERATIONS}  # and their iterations of time reversal
 
 
 @dataclass(frozen=True)
 class ReconstructionSettings:
-    iterations: int = USUAL_ITERATIONS  # of time reversal, at most
+    chain: str = "standard"  # the paper's gives the cascade time reversal alone, and no smooth dose
+    iterations: int | None = None  # of time reversal, at most; by default the chain's
+    tissues: tuple[Tissue, ...] = TISSUES
     physical: bool = False  # otherwise RBE-weighted
 
     def __post_init__(self) -> None:
-        # The cascade has not seen the images that fewer iterations give.
-        require_between("The number of iterations", self.iterations, USUAL_ITERATIONS, MAX_ITERATIONS)
+        if self.chain not in CHAINS:
+            raise InputError(f"The chain '{self.chain}' is unknown; choose from: {', '.join(CHAINS)}.")
+        if self.iterations is not None:
+            require_between("The number of iterations", self.iterations, MIN_ITERATIONS, MAX_ITERATIONS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,59 +49,89 @@ class AcousticDose:
     weights: dict[str, Any]
 
     def save(self, result: Result, grid: Grid) -> None:
-        for name in ("dose", "pressure", "time_reversal_dose"):
-            write_volume(result.folder / f"{name}.nrrd", resample(getattr(self, name), grid, 0))
-        write_volume(result.folder / "measured.nrrd", Volume(box_mask(self.dose.grid, grid), grid))
+        volumes = {name: getattr(self, name) for name in ("dose", "pressure", "time_reversal_dose")}
+        save_measured(result.folder, volumes, grid)
         result.record["engine"] |= {"waves": "fast"}
         result.record["weights"] = self.weights
         result.record["metrics"] |= self.metrics
 
 
+def save_measured(folder: Path, volumes: dict[str, Volume], grid: Grid) -> None:
+    """Volumes in one box, on the grid, and the box as a mask."""
+    for name, volume in volumes.items():
+        write_volume(folder / f"{name}.nrrd", resample(volume, grid, 0))
+    write_volume(folder / "measured.nrrd", Volume(box_mask(volume.grid, grid), grid))
+
+
+def _as_heard(probe: Probe) -> Probe:
+    """What matters to a network: not the sampling rate, nor how long the record runs on."""
+    heard_s = Listener(probe).times_s[-1]
+    return replace(probe, sampling_rate_hz=Probe.sampling_rate_hz, samples=round(heard_s * 1e6 / 2) * 10)
+
+
 def reconstruct_dose(
-    ct: Volume, recording: Recording, settings: ReconstructionSettings, weights: Path | None = None
+    ct: Volume,
+    recording: Recording,
+    settings: ReconstructionSettings,
+    weights: Path | None = None,
+    min_correlation: float = MIN_CORRELATION,
 ) -> AcousticDose:
     """Time reversal, then the cascade. The dose's scale is the one whose RF fits the recording best."""
-    from protonverify.networks.cascade import Cascade  # torch is slow to load, and simulating needs none
+    from protonverify.networks.cascade import Cascade  # torch is slow to load
     from protonverify.networks.weights import load_weights
 
     patient = same_patient({"CT": ct.patient, "RF": recording.patient})
-    cascade, card = load_weights(weights, Cascade)
-    if recording.probe != probe_from(card["probe"]):
-        raise InputError(f"The RF is from {recording.probe}, but the weights are for {card['probe']}.")
-    box = recording.probe.box(recording.pose)
-    medium = _tissues(ct, box)
-    pascal_per_gray, rf = medium.pascal_per_gray, recording.rf / np.abs(recording.rf).max()
-    time_reversal = TimeReversal(medium, recording.probe)
-    reversal = time_reversal.reverse(rf, settings.iterations)
+    probe, pose, (cascade, card) = recording.probe, recording.pose, load_weights(weights, Cascade)
+    if _as_heard(probe) not in [_as_heard(Probe.from_fields(one)) for one in card["probes"]]:
+        raise InputError(
+            f"The RF is from the probe {asdict(probe)}, but the weights are for {card['probes']}. "
+            "Train for this probe, or verify against the plan, which needs no weights."
+        )
+    box, listener = probe.box(pose), Listener(probe)
+    require_inside_ct(ct, box)
+    medium = Medium.from_ct(ct, box, settings.tissues)
+    coarse, binned = medium.averaged(listener.probe.box(pose)), listener.binned(recording.summed.rf[0])
+    loudest = float(np.abs(binned).max()) or 1
+    reversal = TimeReversal(LongWaves(coarse, listener), binned / loudest)
+    smooth = reversal.smooth_doses_gy() * (settings.chain != "paper")
+    reversed_pa, residuals = reversal.pressure_pa(settings.iterations or CHAINS[settings.chain])
     with stage("Cascade"):
-        pressure, shape = cascade.predict(reversal.pressure_pa, pascal_per_gray)
+        pressure, shape = cascade.predict(np.array([reversed_pa, coarse.pascal_per_gray, *smooth]))
     with stage("Checking the dose against the RF"):
-        factor, correlation = time_reversal.fit(medium.wave_source_pa(shape), rf)
-    if correlation < MIN_CORRELATION:
+        factor, correlation = reversal.fit(shape)
+    if not correlation >= min_correlation:
         raise InputError(
             f"The RF correlates only {correlation:.2f} with that of the dose found, which cannot be trusted. "
             "Check that the CT, the probe's pose and the RF belong together."
         )
 
+    map_error_mm = reversal.alignment.map_error_mm @ pose.axes
+
+    def refined(values: Array) -> Array:
+        return resample(Volume(values, coarse.grid.shifted(map_error_mm)), box, None).values
+
     if recording.sensitivity_per_pa:
-        gy = factor * float(np.abs(recording.rf).max()) / recording.sensitivity_per_pa
+        gy = factor * loudest / recording.sensitivity_per_pa
         weighting = 1 if settings.physical else PROTON_RBE
         kind = DoseKind("physical" if settings.physical else "rbe", scale="gy")
     else:
-        gy, weighting, kind = 1 / float(shape.max()), 1, DoseKind(scale="relative")
+        gy, weighting, kind = 1 / float(refined(shape).max()), 1, DoseKind(scale="relative")
 
     def as_dose(values: Array) -> Dose:
-        return Dose(values * np.float32(gy * weighting), box, patient, kind, measured=box)
+        return Dose(refined(values) * np.float32(gy * weighting), box, patient, kind, measured=box)
 
+    # The tissues' edges are sharper than the network's voxels.
+    edges = Medium.from_ct(ct.shifted(map_error_mm), box, settings.tissues).pascal_per_gray
     metrics = {
         "dose_scale": kind.scale,
-        "time_reversal_residuals": reversal.residuals,
+        "time_reversal_residuals": residuals,
         "rf_correlation": correlation,
+        "anatomy_offset_mm": (reversal.alignment.offset_mm @ pose.axes).tolist(),
     }
     return AcousticDose(
         as_dose(shape),
-        Volume(pressure * np.float32(gy), box, patient),
-        as_dose(reversal.pressure_pa.clip(0) / pascal_per_gray / np.float32(factor)),
+        Volume(refined(pressure / coarse.pascal_per_gray) * edges * np.float32(gy), box, patient),
+        as_dose(reversed_pa.clip(0) / coarse.pascal_per_gray / np.float32(factor or 1)),
         metrics,
         card,
     )

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from protonverify.acoustics.probe import Recording
+from protonverify.acoustics.probe import Recording, description_of
 from protonverify.core.plan import Plan
 from protonverify.core.structures import Material, Structures, centroid_mm
 from protonverify.core.volume import Dose, Volume
 from protonverify.io import dicom
 from protonverify.io.images import is_image, read_layers
+from protonverify.io.rf import SUFFIXES as RF_SUFFIXES
 from protonverify.io.rf import read_rf
 from protonverify.io.rtplan import read_plan
 from protonverify.io.scan import read_scan
@@ -22,7 +23,7 @@ def describe(path: Path) -> dict[str, Any]:
         scan = read_scan(path)
         geometry = {name: value for name, value in vars(scan.geometry).items() if name != "gantry_deg"}
         return {"kind": "scan", "views": len(scan.times_s), **geometry}
-    if path.suffix.lower() in (".h5", ".hdf5"):
+    if path.suffix.lower() in RF_SUFFIXES:
         return describe_recording(read_rf(path))
     dataset = None if path.is_dir() or is_image(path) else dicom.try_read(path)
     modality = dataset and dataset.get("Modality")
@@ -52,8 +53,7 @@ def describe_volume(volume: Volume) -> dict[str, Any]:
 
 
 def describe_recording(recording: Recording) -> dict[str, Any]:
-    stated = {"probe": vars(recording.probe), "pose": vars(recording.pose)}
-    return {"kind": "rf", **stated, "sensitivity_per_pa": recording.sensitivity_per_pa}
+    return {"kind": "rf", **description_of(recording)}
 
 
 def describe_plan(plan: Plan) -> dict[str, Any]:

@@ -95,7 +95,8 @@ def with_beams(plan: Plan, names: list[str], gantry_deg: tuple[float, ...] | Non
         if len(gantry_deg) != len(beams):
             raise InputError(f"Give a gantry angle for each of the {len(beams)} beams.")
         beams = tuple(replace(beam, gantry_deg=angle) for beam, angle in zip(beams, gantry_deg, strict=True))
-    return replace(plan, beams=beams)
+    turned = any(beam.gantry_deg != known[str(beam.number)].gantry_deg for beam in beams)
+    return replace(plan, beams=beams, partial=len(beams) < len(plan.beams), altered=turned)
 
 
 @dataclass(frozen=True)
@@ -143,18 +144,25 @@ class DoseCalculator:
             },
         }
 
+    def matter_of(self, ct: Volume | None) -> Volume:
+        """The stopping power, once it is known that the plan fits it."""
+        given = {"structures": self.structures.patient, "plan": self.plan.patient}
+        patient = same_patient(({"CT": ct.patient} if ct else {}) | given)
+        matter = stopping_power_of(ct, self.site.calibration, self.structures)
+        for beam in self.plan.beams:
+            require_calculable(beam, matter)
+        return replace(matter, patient=patient)
+
     def dose_on(self, ct: Volume | None, grid: Grid | None = None) -> Dose:
         """By default on a grid that covers the CT, or without one the structures."""
-        settings, given = self.settings, {"structures": self.structures.patient, "plan": self.plan.patient}
-        plan = replace(self.plan, patient=same_patient(({"CT": ct.patient} if ct else {}) | given))
-        matter = stopping_power_of(ct, self.site.calibration, self.structures)
-        for beam in plan.beams:
-            require_calculable(beam, matter)
+        settings, matter = self.settings, self.matter_of(ct)
+        plan = replace(self.plan, patient=matter.patient)
         grid = grid or (ct or matter).grid.with_spacing(settings.voxel_mm)
         if settings.engine == "pencil":
             dose = pencil_beam_dose(plan, matter, grid, self._model)
         else:
             dose = monte_carlo_dose(plan, matter, grid, self._model, self._sampling)
+        dose = replace(dose, origin=plan.dose_origin)
         if not settings.per_fraction:
             kind = replace(dose.kind, period="course" if plan.fractions > 1 else None)  # one fraction is both
             dose = replace(dose, values=dose.values * plan.fractions, kind=kind)

@@ -19,9 +19,17 @@ def export_dicom(folder: Path, plan: Plan, cts: PhaseSeries | None, doses: dict[
     patient = same_patient(
         {"plan": plan.patient, **given, **{name: dose.patient for name, dose in doses.items()}}
     )
+    numbers = {beam.number for beam in plan.beams}
+    if any(
+        one.origin.plan_uid not in ("", plan.uid) or set(one.origin.beams) - numbers for one in doses.values()
+    ):
+        raise InputError("A dose was calculated for another plan. Export it with that one.")
     if cts:
         write_dicom_series(
             folder, cts.with_average() if len(cts.volumes) > 1 else {"ct": cts.volumes[0]}, patient
         )
     for name, dose in doses.items():
-        write_rtdose(folder / f"{name}.dcm", replace(dose, patient=patient), plan.uid)
+        write_rtdose(
+            folder / f"{name}.dcm",
+            replace(dose, patient=patient, origin=replace(dose.origin, plan_uid=plan.uid)),
+        )

@@ -20,7 +20,8 @@ from protonverify.networks.three_view import VIEWS, VOXEL_MM, SliceNetwork, Thre
 from protonverify.networks.training import PRESETS, train
 from protonverify.workflows import acoustic_cases, sct_cases
 
-CASES_VERSION = 2  # raise it when the simulation changes, so that no cache serves the old cases
+CASES_VERSION = 3  # raise it when the simulation changes, so that no cache serves the old cases
+DELIVERIES_PER_STEP = 4
 SLICES_PER_STEP = 6
 VALIDATION_BATCHES = 9
 OWN_STEPS_SHARE = 0.1  # of each view; before that, one network learns from all three
@@ -53,35 +54,58 @@ class TrainingSettings:
         held_out = max(self.cases // 10, 1)
         return cases[:-held_out], cases[-held_out:]
 
-    def card(self, data: list[Any]) -> dict[str, Any]:
+    def card(self, data: list[Any], phantoms: bool = True) -> dict[str, Any]:
         stated = {name: value for name, value in asdict(self).items() if name != "cache"}
-        return {"training": {**stated, "simulated_from": ["phantoms", *data]}}
+        return {"training": {**stated, "simulated_from": ["phantoms"] * phantoms + data}}
 
 
 def train_cascade(
-    patients: list[tuple[Path, Path, str]], settings: TrainingSettings
+    sources: acoustic_cases.Sources,
+    settings: TrainingSettings,
+    start: tuple[Cascade, dict[str, Any]] | None = None,
 ) -> tuple[Cascade, dict[str, Any]]:
-    """The model and its card. `patients` are (CT, structures, target name), used beside phantoms."""
+    """The model and its card. `start` is a model to fine-tune, with its own."""
     data = [
         {"ct_sha256": sha256_of(ct), "structures_sha256": sha256_of(structures), "target": target}
-        for ct, structures, target in patients
+        for ct, structures, target in sources.patients
     ]
-    folder = settings.folder("acoustic", data)
+    stated = {"probes": list(map(asdict, sources.probes)), "tissues": list(map(asdict, sources.tissues))}
+    folder, preset = settings.folder("acoustic", data, stated, sources.phantoms), PRESETS[settings.preset]
     learning, held_out = settings.split(
-        lambda index: acoustic_cases.make_case(index, settings.seed, folder, patients)
+        lambda index: acoustic_cases.make_case(index, settings.seed, folder, sources)
     )
+    validation = [
+        np.array([acoustic_cases.sample(case, row) for row in range(len(case["dose"]))]) for case in held_out
+    ]
     torch.manual_seed(settings.seed)
-    model = Cascade()
-    loss = train(
-        model,
-        lambda rng: model.loss(*acoustic_cases.delivery(learning[rng.integers(len(learning))], rng)),
-        lambda: float(np.mean([model.loss(*acoustic_cases.delivery(case)) for case in held_out])),
-        PRESETS[settings.preset],
-        settings.steps,
-        settings.seed,
-        settings.checkpoint(folder, "cascade"),
+    model, as_paper = start[0] if start else Cascade(), settings.preset == "paper"
+
+    def batch_loss(rng: np.random.Generator) -> Tensor:
+        cases = [
+            learning[n] for n in rng.integers(len(learning), size=1 if as_paper else DELIVERIES_PER_STEP)
+        ]
+        samples = [acoustic_cases.sample(case, int(rng.integers(len(case["dose"]))), rng) for case in cases]
+        return model.loss(np.array(samples), as_paper)
+
+    def validation_loss() -> float:
+        return float(np.mean([model.loss(samples, as_paper) for samples in validation]))
+
+    checkpoint = settings.checkpoint(
+        folder, f"cascade_from_{start[1]['sha256'][:12]}" if start else "cascade"
     )
-    return model, {**settings.card(data), "probe": asdict(acoustic_cases.PROBE), "validation_loss": loss}
+    preset = preset.for_fine_tuning() if start else preset
+    loss = train(model, batch_loss, validation_loss, preset, settings.steps, settings.seed, checkpoint)
+    errors = [
+        np.sqrt(np.mean((model.predict(one[:4])[1] - one[5]) ** 2))
+        for samples in validation
+        for one in samples
+    ]
+    card = settings.card(data, sources.phantoms) | stated
+    card["training"] |= {
+        "deliveries": sum(len(case["dose"]) for case in learning),
+        "started_from": start and start[1],
+    }
+    return model, card | {"validation_loss": loss, "validation_dose_rmse": float(np.mean(errors))}
 
 
 def train_three_view(cts: list[Path], settings: TrainingSettings) -> tuple[ThreeView, dict[str, Any]]:

@@ -1,13 +1,12 @@
 """The command line's grammar. An option that is left out takes the default of the workflow's settings."""
 
 import argparse
-from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
 from protonverify import __version__
-from protonverify.cli.arguments.acoustic import add_acoustic
+from protonverify.cli.arguments.acoustic import add_acoustic, patients, probe, tissues
 from protonverify.cli.arguments.cone_beam import add_cone_beam
 from protonverify.cli.arguments.options import CT, DOSE, SERIES, STRUCTURES, Command, numbers
 
@@ -42,7 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
     phantom.seed()
     _add_files(commands)
     _add_dose(commands)
-    add_acoustic(group("acoustic", "simulate RF, or reconstruct dose from it"))
+    add_acoustic(group("acoustic", "simulate RF, reconstruct dose from it, or verify a delivery"))
     add_cone_beam(group("cbct", "simulate or reconstruct a cone-beam scan"), commands)
     _add_compare(group("compare", "compare two doses or two CTs"))
     _add_train(group("train", "train a network on simulated cases"))
@@ -113,15 +112,12 @@ def _add_compare(commands: Any) -> None:
 
 def _add_train(commands: Any) -> None:
     acoustic = Command(commands, "acoustic", "train:acoustic", "the proton-acoustic cascade", "WEIGHTS")
-    acoustic.option(
-        "--patient",
-        nargs=3,
-        action="append",
-        default=[],
-        metavar=("CT", "STRUCTURES", "TARGET"),
-        help="a pelvis to deform, beside the phantoms; may be repeated",
-    )
-    acoustic.training(cases=50, steps=2500)
+    patients(acoustic, "to deform, beside the phantoms")
+    acoustic.option("--no-phantoms", action="store_true", help="learn from the patients alone")
+    acoustic.option("--start-from", metavar="WEIGHTS", help="fine-tune these; 'shipped' takes the package's")
+    probe(acoustic)
+    tissues(acoustic)
+    acoustic.training(cases=110, steps=6000)
     sct = Command(commands, "sct", "train:sct", "the three-view synthetic-CT model", "WEIGHTS")
     sct.option("--ct", type=Path, nargs="+", default=[], help="thorax CTs to scan, beside the phantoms")
     sct.training(cases=30, steps=10000)

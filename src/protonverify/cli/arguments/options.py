@@ -35,6 +35,7 @@ class Command:
         parser.set_defaults(command=command)
         self.option = parser.add_argument
         shared = parser.add_argument_group("output").add_argument
+        self.section = lambda title: parser.add_argument_group(title).add_argument
         self.one_of = lambda: parser.add_mutually_exclusive_group(required=True).add_argument
         if out:
             shared("--out", type=Path, required=out[0] != "[", metavar=out.strip("[]"), help="where to write")

@@ -37,11 +37,9 @@ def plan(arguments: Namespace) -> dict[str, Any]:
 def dose(arguments: Namespace) -> dict[str, Any]:
     settings = settings_from(arguments, DoseSettings)
     with new_file(arguments.out, arguments.overwrite) as path:
-        whole = read_plan(arguments.plan)
-        given = with_beams(whole, arguments.beam, arguments.gantry_deg)
+        given = with_beams(read_plan(arguments.plan), arguments.beam, arguments.gantry_deg)
         calculator = DoseCalculator(given, settings, site(arguments), structures(arguments))
         grid = arguments.grid and read_volume(arguments.grid).grid
         calculated = calculator.dose_on(arguments.ct and read_ct(arguments.ct), grid)
-        some_beams = tuple(beam.number for beam in given.beams if len(given.beams) < len(whole.beams))
-        write_volume(path, calculated, given.uid, some_beams)
+        write_volume(path, calculated)
     return describe_volume(calculated) | calculator.engine
