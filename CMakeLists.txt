@@ -20,7 +20,7 @@ function(protonverify_build_folder)
   get_filename_component(name ${CMAKE_CURRENT_SOURCE_DIR} NAME)
   file(GLOB_RECURSE scripts CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.py)
   file(GLOB_RECURSE resources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
-    *.safetensors *.svg *.ui requirements.txt)
+    *.html *.safetensors *.svg *.toml *.ui requirements.txt)
   slicerMacroBuildScriptedModule(NAME ${name} SCRIPTS ${scripts} RESOURCES ${resources} ${ARGN})
   if(BUILD_TESTING AND "WITH_GENERIC_TESTS" IN_LIST ARGN)
     slicer_add_python_unittest(SCRIPT ${name}.py)

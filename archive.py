@@ -15,7 +15,7 @@ SOURCES = {
     "src/protonverify": "src",
     "src/protonverify_slicer": "src",
 }
-PATTERNS = ("*.py", "*.safetensors", "*.svg", "*.ui", "requirements.txt")
+PATTERNS = ("*.py", "*.html", "*.safetensors", "*.svg", "*.toml", "*.ui", "requirements.txt")
 
 
 def description() -> str:

@@ -2,7 +2,9 @@
 
 import csv
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +21,18 @@ def write_columns(path: Path, columns: dict[str, Array]) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerow(columns)
         np.savetxt(file, np.column_stack(list(columns.values())), "%.6g", ",", "\r\n")
+
+
+def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """For a spreadsheet, which needs the byte-order mark, and would run text that looks like a formula."""
+
+    def written(cell: Any) -> Any:
+        if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
+            return f"'{cell}"
+        return f"{cell:.8g}" if isinstance(cell, float) else cell
+
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file).writerows(map(written, row) for row in (header, *rows))
 
 
 def read_columns(path: Path) -> dict[str, Array]:
