@@ -4,8 +4,9 @@ import pytest
 from protonverify.core.grid import Grid
 from protonverify.core.structures import body_mask, centroid_mm, lung_mask
 from protonverify.core.volume import PhaseSeries, Volume
-from protonverify.motion.breathing import REGISTRATION_VOXEL_MM, Breathing
+from protonverify.motion.breathing import Breathing
 from protonverify.motion.field import Field
+from protonverify.motion.registration import REGISTRATION_VOXEL_MM
 from protonverify.phantoms.changes import changed_thorax
 from protonverify.phantoms.pelvis import PROSTATE, male_pelvis
 from protonverify.phantoms.thorax import TUMOUR, thorax

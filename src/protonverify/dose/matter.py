@@ -1,9 +1,11 @@
 """Stopping power relative to water, from CT numbers and from a structure set."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from protonverify.core.errors import InputError
-from protonverify.core.grid import Grid
+from protonverify.core.grid import Array, Grid
 from protonverify.core.materials import AIR_STOPPING_POWER
 from protonverify.core.sampling import blur, resample, resample_averaging
 from protonverify.core.structures import Structures, fill_axial_holes
@@ -16,7 +18,7 @@ MATTER_FROM = 0.1  # below this stopping power, and open to the outside, no dose
 
 def stopping_power_of(ct: Volume | None, calibration: Calibration, structures: Structures) -> Volume:
     """Outside the outline is air, but for couches and the like. Of two overrides the smaller lies on top."""
-    kept = [structures.masks[name] for name in structures.with_role("outline", "support")]
+    kept = tuple(structures.masks[name] for name in structures.with_role("outline", "support"))
     overrides = sorted(
         (
             (structures.masks[name], one.stopping_power)
@@ -35,16 +37,30 @@ def stopping_power_of(ct: Volume | None, calibration: Calibration, structures: S
     else:
         matter = calibration.stopping_power(ct)
         if outlines:
-            inside = np.max([resample(mask, ct.grid, 0).values for mask in kept], axis=0)
-            matter.values[inside < 0.25] = AIR_STOPPING_POWER  # the CT itself has the skin's partial voxels
+            matter.values[_outside(kept, ct.grid)] = AIR_STOPPING_POWER
         if len(corners_mm):  # a couch may lie beyond the CT's field, but nothing is known beyond its ends
             corners_mm[:, 2] = ct.grid.centre_mm[2]
             matter = resample(
                 matter, ct.grid.aligned_over(np.vstack([corners_mm, ct.grid.corners_mm])), AIR_STOPPING_POWER
             )
     for mask, stopping_power in overrides:
-        matter.values[:] += resample_averaging(mask, matter.grid, 0).values * (stopping_power - matter.values)
+        voxels, shares = _covered(mask, matter.grid)
+        matter.values.flat[voxels] += shares * (stopping_power - matter.values.flat[voxels])
     return matter
+
+
+# The phases of a series share their grid, and so these two.
+@lru_cache(maxsize=1)
+def _outside(masks: tuple[Volume, ...], grid: Grid) -> Array:
+    """Less than a quarter inside, because the CT itself has the skin's partial voxels."""
+    return np.max([resample(mask, grid, 0).values for mask in masks], axis=0) < 0.25
+
+
+@lru_cache(maxsize=16)
+def _covered(mask: Volume, grid: Grid) -> tuple[Array, Array]:
+    """The flat indices of the voxels that the mask touches, and its share of each."""
+    shares = resample_averaging(mask, grid, 0).values.ravel()
+    return np.flatnonzero(shares), shares[shares != 0]
 
 
 def clear_outside_matter(dose: Dose, stopping_power: Volume) -> Dose:

@@ -16,6 +16,7 @@ from protonverify.io import dicom
 from protonverify.io.phases import stated_phase
 
 FIRST_SERIES_NUMBER = 9001
+_PHASE = "NominalPercentageOfRespiratoryPhase"
 
 
 def _series_in(folder: Path) -> list[list[Dataset]]:
@@ -28,7 +29,8 @@ def _series_in(folder: Path) -> list[list[Dataset]]:
         if (modality == "CT" and "PixelData" not in dataset) or (named_dicom and len(modality) < 2):
             raise InputError(f"{path} is incomplete or damaged. Export it again.")
         if modality == "CT" and "LOCALIZER" not in dataset.get("ImageType", ()):
-            series[dataset.get("SeriesInstanceUID")].append(dataset)
+            # Some scanners put all the phases in one series.
+            series[dataset.get("SeriesInstanceUID"), dataset.get(_PHASE)].append(dataset)
     if not series:
         raise InputError(f"{folder} holds no DICOM CT slices.")
     return list(series.values())
@@ -48,18 +50,22 @@ def _stack(slices: list[Dataset]) -> Volume:
     return Volume(hu, grid, dicom.patient_of(slices[0]))
 
 
-def read_dicom_ct(folder: Path) -> Volume:
+def slices_in(folder: Path) -> list[Dataset]:
     series = _series_in(folder)
     if len(series) > 1:
         raise InputError(
             f"{folder} holds {len(series)} CT series; expected one. Give the folder of one series."
         )
+    return series[0]
+
+
+def read_dicom_ct(folder: Path) -> Volume:
     with dicom.reading(folder):
-        return _stack(series[0])
+        return _stack(slices_in(folder))
 
 
 def _phase_of(dataset: Dataset) -> float:
-    if (percent := dataset.get("NominalPercentageOfRespiratoryPhase")) is not None:
+    if (percent := dataset.get(_PHASE)) is not None:
         return float(percent) / 100
     description = str(dataset.get("SeriesDescription", ""))
     phase = stated_phase(description)
@@ -72,7 +78,7 @@ def _phase_of(dataset: Dataset) -> float:
 
 
 def read_dicom_series(folder: Path) -> PhaseSeries:
-    """A 4D-CT stored as one series to a phase, or a single CT."""
+    """A 4D-CT or 4D-CBCT, or a single one."""
     series = _series_in(folder)
     with dicom.reading(folder):
         if len(series) == 1:

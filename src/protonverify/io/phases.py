@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 FIELD_FILE = "field.nrrd"  # beside the phases: where a scan saw the patient
+STILL_FILE = "3d.nrrd"  # beside the phases: from all views at once, as a scanner reconstructs them
 
 
 def stated_phase(text: str) -> float | None:

@@ -42,17 +42,27 @@ def read_columns(path: Path) -> dict[str, Array]:
     return dict(zip(names, np.array(rows, float).T, strict=True))
 
 
+def read_lines(path: Path) -> list[str]:
+    require_existing(path)
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is not a text file of up to {MAX_BYTES / 1e6:g} MB.")
+    return path.read_text("utf-8-sig", errors="replace").splitlines()
+
+
+def as_number(cell: str) -> float | None:
+    """With a decimal point or a decimal comma."""
+    cell = cell.replace("\N{MINUS SIGN}", "-")
+    return float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else None
+
+
 def read_numbers(path: Path) -> tuple[list[list[float]], list[str]]:
     """A table as people save it: the numbers of each row, without its labels, and all the other lines.
 
     Columns may be parted by semicolons, tabs, commas or spaces, and decimals by commas unless columns are.
     """
-    require_existing(path)
-    if not path.is_file() or path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is not a text file of up to {MAX_BYTES / 1e6:g} MB.")
-    lines = path.read_text("utf-8-sig", errors="replace").splitlines()
+    lines = read_lines(path)
     cells = list(map(_cells, lines))
-    numbers = [[float(cell.replace(",", ".")) for cell in row if _NUMBER.fullmatch(cell)] for row in cells]
+    numbers = [[number for number in map(as_number, row) if number is not None] for row in cells]
     is_row = [2 * len(found) > len(row) for found, row in zip(numbers, cells, strict=True)]
     widest = max((len(found) for found, kept in zip(numbers, is_row, strict=True) if kept), default=0)
     for n, (line, found, row) in enumerate(zip(lines, numbers, cells, strict=True)):

@@ -42,6 +42,13 @@ class DoseVolumeHistogram:
         """The least dose in the hottest part: D98 is dose_to_percent(98)."""
         return float(np.percentile(self.doses_gy, 100 - volume_percent))
 
+    def dose_to_cc(self, volume_cc: float) -> float:
+        return self.dose_to_percent(min(100 * volume_cc / self.volume_cc, 100))
+
+    @property
+    def volume_cc(self) -> float:
+        return len(self.doses_gy) * self.sample_cc
+
     def percent_receiving(self, doses_gy: Array) -> Array:
         return 100 * (1 - np.searchsorted(self.doses_gy, doses_gy) / len(self.doses_gy))
 
@@ -52,7 +59,7 @@ class DoseVolumeHistogram:
 
     def summary(self, levels: tuple[float, ...] = ()) -> dict[str, float]:
         """With the percent of the volume that gets at least each of the dose `levels`."""
-        summary = {"volume_cc": len(self.doses_gy) * self.sample_cc}
+        summary = {"volume_cc": self.volume_cc}
         if not self.is_whole:
             unknown = float(np.isnan(self.doses_gy).mean()) if len(self.doses_gy) else 1.0
             return summary | {"outside_dose_percent": 100 * unknown}
@@ -60,7 +67,7 @@ class DoseVolumeHistogram:
             "d98": self.dose_to_percent(98),
             "mean": float(self.doses_gy.mean(dtype=float)),
             "d2": self.dose_to_percent(2),
-            "d0.03cc": self.dose_to_percent(min(100 * HOT_SPOT_CC / summary["volume_cc"], 100)),
+            "d0.03cc": self.dose_to_cc(HOT_SPOT_CC),
         }
         summary |= {f"v{level:g}_percent": float(self.percent_receiving(np.array(level))) for level in levels}
         return summary | {name + ("" if self.relative else "_gy"): dose for name, dose in doses.items()}

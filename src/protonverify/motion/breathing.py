@@ -8,14 +8,12 @@ import numpy as np
 
 from protonverify.core.errors import InputError
 from protonverify.core.grid import Array, Grid
-from protonverify.core.progress import track
 from protonverify.core.sampling import blur, resample_averaging, smooth_noise
-from protonverify.core.structures import SKIN_HU, lung_mask
+from protonverify.core.structures import lung_mask
 from protonverify.core.volume import AIR_HU, EXHALE_PHASE, PhaseSeries, Volume, cyclic_neighbours
 from protonverify.motion.field import Field
-from protonverify.motion.registration import Pyramid, register
+from protonverify.motion.registration import register_onto
 
-REGISTRATION_VOXEL_MM = 3.0
 _DWELL_AT_EXHALE = 2.6  # the power of the cosine: a breath rests longer at exhale than at inhale
 
 
@@ -49,19 +47,7 @@ class Breathing:
     @classmethod
     def registered(cls, series: PhaseSeries) -> Breathing:
         exhale = series.nearest(EXHALE_PHASE)
-        coarse = resample_averaging(exhale, exhale.grid.with_spacing(8), None)
-        if coarse.values.max() <= SKIN_HU:
-            raise InputError("The planning CT holds nothing but air.")
-        voxel_mm = max(REGISTRATION_VOXEL_MM, min(exhale.grid.spacing_mm))
-        region = Grid.covering(coarse.grid.points_mm(coarse.values > SKIN_HU), voxel_mm, (16, 16, 4))
-        moving = Pyramid(exhale, region)
-        fields = tuple(
-            Field.zero(region.with_spacing(2 * voxel_mm))
-            if volume is exhale
-            else register(Pyramid(volume, region), moving)
-            for volume in track("Registering phases", series.volumes)
-        )
-        return cls(exhale, series.phases, fields)
+        return cls(exhale, series.phases, tuple(register_onto(series.volumes, exhale)))
 
     @classmethod
     def given(cls, series: PhaseSeries, fields: dict[float, Field]) -> Breathing:

@@ -6,15 +6,22 @@ Images are reduced to contrast against their surroundings, so lung that thins on
 The field has one node to 2 x 2 x 2 voxels.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from numba import prange
+from scipy.signal import correlate
 
+from protonverify.core.errors import InputError
 from protonverify.core.grid import Array, Grid
+from protonverify.core.progress import track
 from protonverify.core.sampling import blur, resample_averaging
 from protonverify.core.simd import kernel, signed
+from protonverify.core.structures import SKIN_HU
 from protonverify.core.volume import Volume
 from protonverify.motion.field import Field
 
+REGISTRATION_VOXEL_MM = 3.0  # the finest that are compared
 LEVELS = ((4, 8), (2, 6), (1, 4))  # voxel size as a multiple of the finest, and iterations
 STIFFNESS = 1.0
 CONTRAST_FLOOR_HU = 40.0
@@ -30,11 +37,37 @@ class Pyramid:
         for factor, _ in LEVELS[::-1]:
             nodes = region.with_spacing(2 * factor * np.array(region.spacing_mm))
             image = resample_averaging(image, nodes.with_spacing(np.array(nodes.spacing_mm) / 2), None)
-            smooth = blur(image.values, 0.7)
-            detail = smooth - blur(smooth, 2.5)
-            self.levels.insert(
-                0, image.with_values(detail / np.sqrt(blur(detail**2, 2.5) + CONTRAST_FLOOR_HU**2))
-            )
+            self.levels.insert(0, image.with_values(_contrast(image.values)))
+
+
+def _contrast(hu: Array) -> Array:
+    smooth = blur(hu, 0.7)
+    detail = smooth - blur(smooth, 2.5)
+    return detail / np.sqrt(blur(detail**2, 2.5) + CONTRAST_FLOOR_HU**2)
+
+
+def offset_mm(fixed: Volume, moving: Volume) -> Array:
+    """The shift, however large, that lays the moving upright image on the fixed one to within a few mm."""
+    first, second = (resample_averaging(one, one.grid.with_spacing(5), None) for one in (fixed, moving))
+    likeness = correlate(_contrast(first.values), _contrast(second.values), method="fft")
+    voxels = np.array(np.unravel_index(likeness.argmax(), likeness.shape))[::-1] - (second.grid.size - 1)
+    return first.grid.to_patient(voxels) - second.grid.origin_mm
+
+
+def register_onto(fixed: Sequence[Volume], moving: Volume, stage: str = "Registering phases") -> list[Field]:
+    """The fields that warp one upright image onto each of the others."""
+    coarse = resample_averaging(moving, moving.grid.with_spacing(8), None)
+    if coarse.values.max() <= SKIN_HU:
+        raise InputError("A CT that is to be registered holds nothing but air.")
+    voxel_mm = max(REGISTRATION_VOXEL_MM, min(moving.grid.spacing_mm))
+    region = Grid.covering(coarse.grid.points_mm(coarse.values > SKIN_HU), voxel_mm, (16, 16, 4))
+    pyramid = Pyramid(moving, region)
+    return [
+        Field.zero(region.with_spacing(2 * voxel_mm))
+        if volume is moving
+        else register(Pyramid(volume, region), pyramid)
+        for volume in track(stage, fixed)
+    ]
 
 
 def register(fixed: Pyramid, moving: Pyramid) -> Field:

@@ -5,20 +5,30 @@ from pathlib import Path
 
 import numpy as np
 
+from protonverify.cbct.fdk import fdk
 from protonverify.cbct.geometry import Geometry, Scan, axial_first, to_hu
 from protonverify.cbct.phase import phases_from_trace
 from protonverify.cbct.rooster import RTK_SCHEDULE, Schedule, rooster
 from protonverify.cbct.simulator import Exposure, simulate_scan
 from protonverify.core.errors import InputError, require_between
-from protonverify.core.grid import Grid, Vector, vector
+from protonverify.core.grid import Array, Grid, Vector, vector
 from protonverify.core.patient import same_patient
 from protonverify.core.progress import stage
 from protonverify.core.sampling import blur, resample, resample_averaging
 from protonverify.core.structures import body_mask, centroid_mm, lung_mask
-from protonverify.core.volume import AIR_HU, PhaseSeries, Volume
-from protonverify.io.phases import FIELD_FILE
+from protonverify.core.volume import AIR_HU, EXHALE_PHASE, PhaseSeries, Volume
+from protonverify.io.phases import FIELD_FILE, STILL_FILE
 from protonverify.io.scan import write_scan
-from protonverify.io.volumes import as_ct, read_series_as_stored, read_volume, write_series, write_volume
+from protonverify.io.spatial_registration import placed_by_registration
+from protonverify.io.volumes import (
+    as_ct,
+    read_ct,
+    read_series_as_stored,
+    read_volume,
+    reoriented,
+    write_series,
+    write_volume,
+)
 from protonverify.motion.breathing import Breathing
 from protonverify.peers.rtk import rtk_rooster
 from protonverify.phantoms.changes import changed_thorax
@@ -113,22 +123,46 @@ class ReconstructionSettings:
         require_between("The number of main iterations", self.schedule.main_iterations, 1, 100)
 
 
+def average_of(series: PhaseSeries) -> Volume:
+    """A lone volume is its own average, so that what is made from it is made once."""
+    return series.average() if len(series.volumes) > 1 else series.volumes[0]
+
+
+def in_whole_hu(ct: Volume) -> Volume:
+    return ct.with_values(np.rint(ct.values.clip(-32768, 32767)).astype(np.int16))
+
+
 @dataclass(frozen=True, eq=False)
 class ScannedSeries:
     series: PhaseSeries
     field: Volume  # where the scan saw the patient
+    still: Volume | None = None  # the 3D image from the same views
+
+    @property
+    def exhale(self) -> str:
+        return self.series.names[self.series.nearest_index(EXHALE_PHASE)]
+
+    def images(self) -> dict[str, Volume]:
+        """Each phase, "average" and "3d"."""
+        phases = dict(zip(self.series.names, self.series.volumes, strict=True))
+        return phases | {"average": average_of(self.series)} | ({"3d": self.still} if self.still else {})
 
     def save(self, folder: Path) -> None:
         write_series(folder, self.series)
         write_volume(folder / FIELD_FILE, self.field)
+        if self.still:
+            write_volume(folder / STILL_FILE, in_whole_hu(self.still))
 
     @classmethod
-    def read(cls, path: Path) -> "ScannedSeries":
+    def read(cls, path: Path, registration: Path | None = None) -> "ScannedSeries":
         """Any CBCT. One from a scanner has no field file, and is padded outside a circle."""
         stored = read_series_as_stored(path)
+        if registration:
+            stored = placed_by_registration(stored, registration).mapped(reoriented)
         series = stored.mapped(lambda volume: as_ct(volume, path))
         if (path / FIELD_FILE).is_file():
-            return cls(series, read_volume(path / FIELD_FILE))
+            still = read_ct(path / STILL_FILE) if (path / STILL_FILE).is_file() else None
+            return cls(series, read_volume(path / FIELD_FILE), still)
         grid = stored.grid
         x, y, _ = Grid.centred(grid.shape, grid.spacing_mm).coordinates_mm()
         circle = np.broadcast_to(np.hypot(x, y) <= grid.extent_mm[:2].max() / 2, grid.shape)
@@ -161,8 +195,12 @@ def reconstruct_cbct(scan: Scan, prior: Prior, settings: ReconstructionSettings)
     kept = Grid.create(
         (len(slices), *upright.shape[1:]), upright.spacing_mm, upright.to_patient((0, 0, slices[0]))
     )
-    hu = (
-        np.where(in_field, to_hu(frame.transpose(2, 0, 1)).clip(AIR_HU), AIR_HU)[slices] for frame in frames
-    )
-    series = PhaseSeries.evenly_spaced([Volume(np.ascontiguousarray(values), kept, patient) for values in hu])
-    return ScannedSeries(series, Volume(in_field[slices], kept))
+
+    def as_volume(frame: Array) -> Volume:
+        hu = np.where(in_field, to_hu(frame.transpose(2, 0, 1)).clip(AIR_HU), AIR_HU)[slices]
+        return Volume(np.ascontiguousarray(hu), kept, patient)
+
+    with stage("3D FDK"):
+        still = as_volume(fdk(scan.line_integrals, scan.geometry, grid)[0])
+    series = PhaseSeries.evenly_spaced(list(map(as_volume, frames)))
+    return ScannedSeries(series, Volume(in_field[slices], kept), still)

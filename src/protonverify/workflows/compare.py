@@ -1,8 +1,9 @@
 """Two doses side by side: their figures, maps and curves."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -27,32 +28,66 @@ class ComparisonSettings:
     levels: tuple[float, ...] = ()  # doses for which each structure's volume is reported
 
 
+Histograms: TypeAlias = dict[str, list[DoseVolumeHistogram]]  # of each structure, in the order of ROLES
+
+
+def histograms_of(doses: Sequence[Dose], structures: Sequence[Structures]) -> Histograms:
+    """Each dose in its own structures, for those that all have."""
+    return {
+        name: [DoseVolumeHistogram.of(d, one.masks[name]) for d, one in zip(doses, structures, strict=True)]
+        for name in structures[0].masks
+        if all(name in one.masks and (one.masks[name].values >= 0.5).any() for one in structures)
+    }
+
+
+def summaries(histograms: Histograms, levels: tuple[float, ...] = ()) -> dict[str, Any]:
+    return {
+        name: {role: histogram.summary(levels) for role, histogram in zip(ROLES, pair, strict=True)}
+        for name, pair in histograms.items()
+    }
+
+
 @dataclass(frozen=True, eq=False)
 class Comparison:
     agreement: DoseAgreement
-    histograms: dict[str, list[DoseVolumeHistogram]]  # of each structure, in the order of ROLES
+    histograms: Histograms
     levels: tuple[float, ...]
 
     @classmethod
     def of(
-        cls, reference: Dose, evaluated: Dose, settings: ComparisonSettings, structures: Structures
+        cls,
+        reference: Dose,
+        evaluated: Dose,
+        settings: ComparisonSettings,
+        structures: Structures,
+        reference_structures: Structures | None = None,
     ) -> "Comparison":
+        """`reference_structures` are for a reference dose that lies on another anatomy."""
         same_patient(
             {"structures": structures.patient, "reference dose": reference.patient, "dose": evaluated.patient}
         )
         agreement = compare_doses(reference, evaluated, settings.gamma, settings.normalise)
-        histograms = {
-            name: [DoseVolumeHistogram.of(dose, mask) for dose in (agreement.reference, agreement.evaluated)]
-            for name, mask in structures.masks.items()
-            if (mask.values >= 0.5).any()
-        }
+        histograms = histograms_of(
+            (agreement.reference, agreement.evaluated), (reference_structures or structures, structures)
+        )
         return cls(agreement, histograms, settings.levels)
 
     def structure_doses(self) -> dict[str, Any]:
-        return {
-            name: {role: histogram.summary(self.levels) for role, histogram in zip(ROLES, pair, strict=True)}
-            for name, pair in self.histograms.items()
-        }
+        return summaries(self.histograms, self.levels)
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return {"dose": self.agreement.metrics, "structures": self.structure_doses()}
+
+    @property
+    def gamma_title(self) -> str:
+        return f"{self.agreement.caption.partition(':')[0]}, % passing"
+
+    def save_with_doses(self, folder: Path) -> None:
+        folder.mkdir(parents=True)
+        write_volume(folder / "dose.nrrd", self.agreement.evaluated)
+        write_volume(folder / "reference_dose.nrrd", self.agreement.reference)
+        self.save(folder)
 
     def save(self, folder: Path) -> None:
         agreement = self.agreement

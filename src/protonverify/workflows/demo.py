@@ -10,6 +10,7 @@ from protonverify.core.plan import Plan
 from protonverify.core.progress import stage
 from protonverify.core.structures import centroid_mm
 from protonverify.core.volume import PhaseSeries
+from protonverify.io.protocol import read_protocol
 from protonverify.io.results import Result, new_result
 from protonverify.io.rf import write_rf
 from protonverify.io.rtplan_writer import write_plan
@@ -22,6 +23,7 @@ from protonverify.phantoms.thorax import TUMOUR, thorax
 from protonverify.reports.figures import dose_panels, save_figure
 from protonverify.workflows import acoustic, cbct, dose
 from protonverify.workflows.adapt import AdaptSettings, Day, adapt
+from protonverify.workflows.adapt_report import save_adaptation
 from protonverify.workflows.prior import Prior
 
 
@@ -99,10 +101,14 @@ def _sct_demo(result: Result, settings: DemoSettings) -> None:
     day = cbct.simulate_day(
         PhaseSeries.evenly_spaced([phantom.ct]), phantom.structures.find(TUMOUR), simulation
     )
-    adapted = adapt(Day(day.scan), Prior(day.planning), plan, phantom.structures, adaptation, day.truth)
+    roles = {"target": TUMOUR, "gtv": TUMOUR, "lungs": "Lungs", "heart": "Heart", "oesophagus": "Oesophagus"}
+    protocol = replace(read_protocol(), roles={role: [name] for role, name in roles.items()})
+    adapted = adapt(
+        Day(day.scan), Prior(day.planning), plan, phantom.structures, adaptation, day.truth, protocol=protocol
+    )
     with stage("Saving"):
         day.save(result.folder)
-        replace(adapted, reference_name="true CT").save(result)
+    save_adaptation(replace(adapted, reference_name="true CT"), result)
 
 
 DEMOS = {"acoustic": _acoustic_demo, "sct": _sct_demo}

@@ -1,12 +1,26 @@
 """The commands from a cone-beam scan to the day's dose."""
 
+from argparse import BooleanOptionalAction
+from pathlib import Path
 from typing import Any
 
-from protonverify.cli.arguments.options import SERIES, STRUCTURES, Command
+from protonverify.cli.arguments.options import DOSE, SERIES, STRUCTURES, Command, numbers
 
 
 def _alignment(command: Command) -> None:
     command.file("--alignment", "an ITK transform that lays planning on the day; the plan stays put", False)
+
+
+def _registration(command: Command) -> None:
+    command.file("--registration", "the DICOM REG that puts a DICOM CBCT in the treated position", False)
+
+
+def _protocol(command: Command) -> None:
+    command.file("--plan", "an RT Ion Plan")
+    command.file("--structures", STRUCTURES, False)
+    command.file("--protocol", "roles, goals, tolerances and NTCP models; see `protonverify protocol`", False)
+    command.option("--target", help="the structure's name, in place of the protocol's")
+    command.gamma()
 
 
 def _cone_beam(command: Command) -> None:
@@ -39,18 +53,53 @@ def add_cone_beam(cbct: Any, commands: Any) -> None:
     sct = Command(commands, "sct", "sct:sct", "turn a CBCT into a synthetic CT", "DIR")
     sct.file("--cbct", f"one CBCT, or {SERIES}")
     sct.file("--planning", "a CT or series that supplies what lies outside the scanned field", False)
+    _registration(sct)
     _alignment(sct)
     sct.weights()
 
-    adapt = Command(commands, "adapt", "sct:adapt", "recalculate a plan on the day's synthetic CTs", "DIR")
+    _add_adapt(commands)
+    course = Command(commands, "course", "sct:course", "sum and trend the results of adapt", "DIR")
+    course.option("results", type=Path, nargs="+", help="a folder for each fraction")
+    _protocol(course)
+    Command(commands, "protocol", "sct:protocol", "write a protocol for adapt to fill in", "protocol.toml")
+    rtstruct = Command(commands, "rtstruct", "sct:rtstruct", "write structures as RTSTRUCT", "rs.dcm")
+    rtstruct.file("--structures", STRUCTURES)
+    rtstruct.file("--ct", "the folder of the DICOM CT that they belong to")
+
+
+def _add_adapt(commands: Any) -> None:
+    adapt = Command(commands, "adapt", "sct:adapt", "check whether the day's anatomy fits the plan", "DIR")
     adapt.file("--scan", "the folder of a scan", False)
     adapt.file("--cbct", "start from this CBCT or series instead", False)
     adapt.file("--sct", "start from this synthetic CT or series instead", False)
+    _registration(adapt)
     _cone_beam(adapt)
-    adapt.file("--plan", "an RT Ion Plan")
-    adapt.file("--structures", STRUCTURES, False)
-    adapt.file("--reference", "the day's true series to compare with (default: planning)", False)
+    _protocol(adapt)
+    adapt.option(
+        "--planned-on", metavar="PERCENT|average", help="the image that has the contours (default 50)"
+    )
+    adapt.file("--planned-dose", f"the planning system's, to check ours against: {DOSE}", False)
+    adapt.file("--day-structures", "contours at the day's exhale, in place of the propagated ones", False)
+    adapt.file("--reference", "a CT or series of the same day to compare with (default: planning)", False)
+    adapt.option(
+        "--register-reference",
+        action=BooleanOptionalAction,
+        help="deform it onto the day (default: if DICOM)",
+    )
+    adapt.option("--fraction", type=int, help="its number (default: the treatment record's)")
+    adapt.file("--log", "IBA logs, treatment records or a table of spots (default: a model)", False)
+    adapt.file("--breathing", "a table or a Varian .vxp (default: a regular cycle)", False)
+    adapt.option("--breathing-column", metavar="NAME", help="the heading of the amplitude")
+    adapt.option("--breathing-start-s", type=float, default=0.0, help="of the first spot in it (default 0)")
+    adapt.option("--inhale-low", action="store_true", help="the amplitude falls on breathing in")
+    adapt.option(
+        "--scenarios",
+        type=numbers(2),
+        nargs="?",
+        const=(),
+        metavar="MM,PERCENT",
+        help="also calculate 12 set-up and range errors (default 5,3)",
+    )
     adapt.option("--dose-voxel-mm", type=float, help="(default 2)")
-    adapt.gamma()
     adapt.calculation("--dose-engine")
     adapt.weights()

@@ -1,0 +1,121 @@
+"""Tables whose columns are found by their headings, as people and machines save them."""
+
+import csv
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from protonverify.core.errors import InputError
+from protonverify.core.grid import Array
+from protonverify.io.tables import as_number, read_lines
+
+TIME = ("time", "t", "timestamp", "timestamps", "times")
+SECONDS = {"s": 1, "sec": 1, "seconds": 1, "ms": 1e-3, "msec": 1e-3, "us": 1e-6, "μs": 1e-6, "min": 60}
+_UNITS = (*SECONDS, "mm", "cm", "m", "mev", "mu", "np", "c")
+_CLOCK = re.compile(r"(?<!\d)(\d\d?):(\d\d):(\d\d)(?:[.,:](\d+))?")
+DAY_S = 86_400
+
+
+def _name_and_unit(heading: str) -> tuple[str, str]:
+    """The same for "Time (s)", "TIME [s]" and "time_s"."""
+    words = re.findall(r"[^\W_]+", heading.casefold())
+    unit = words.pop() if len(words) > 1 and words[-1] in _UNITS else ""
+    return "".join(words), unit
+
+
+def clock_s(text: str) -> float | None:
+    """The time of day in a stamp, however its date is spelt."""
+    match = _CLOCK.search(text)
+    return match and int(match[1]) * 3600 + int(match[2]) * 60 + float(f"{match[3]}.{match[4] or 0}")
+
+
+def across_midnight(clock_times_s: Array, first_s: float) -> Array:
+    return (clock_times_s - first_s + DAY_S / 2) % DAY_S - DAY_S / 2
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    path: Path
+    headings: list[str]
+    rows: dict[int, list[str]]  # by line number
+
+    @classmethod
+    def read(cls, path: Path) -> "Sheet":
+        """The header is the first line that has a time column, and another."""
+        lines = read_lines(path)
+        for start, line in enumerate(lines):
+            for separator in ";\t,| ":
+                headings = _cells(line, separator)
+                named = [_name_and_unit(heading)[0] for heading in headings if heading]
+                if len(named) > 1 and set(named) & set(TIME):
+                    below = enumerate(lines[start + 1 :], start + 2)
+                    rows = {n: _cells(text, separator) for n, text in below if not text.startswith("#")}
+                    rows = {n: row for n, row in rows.items() if any(row) and row != headings}
+                    if any(re.search(r"\d", cell) for cell in next(iter(rows.values()), [])[1:]):
+                        return cls(path, headings, rows)
+        raise InputError(
+            f"{path} has no header with a column such as time_s, and numbers below it. "
+            "Save it as CSV in UTF-8, with a heading over each column."
+        )
+
+    def __post_init__(self) -> None:
+        for n, row in self.rows.items():
+            if any(row[len(self.headings) :]):
+                raise InputError(
+                    f"Line {n} of {self.path} has more cells than the header. "
+                    "With decimal commas, part the columns by semicolons."
+                )
+
+    def find(self, *names: str) -> int | None:
+        wanted = {_name_and_unit(name)[0] for name in names}
+        found = [n for n, heading in enumerate(self.headings) if _name_and_unit(heading)[0] in wanted]
+        if len(found) > 1:
+            both = " and ".join(f"'{self.headings[n]}'" for n in found)
+            raise InputError(f"{self.path} has the columns {both}; expected one of them. Rename the other.")
+        return found[0] if found else None
+
+    def column(self, *names: str) -> int:
+        if (found := self.find(*names)) is None:
+            raise InputError(f"{self.path} has no column '{names[0]}', only: {', '.join(self.headings)}.")
+        return found
+
+    def unit(self, column: int) -> str:
+        return _name_and_unit(self.headings[column])[1]
+
+    def texts(self, column: int) -> list[str]:
+        return [row[column] if column < len(row) else "" for row in self.rows.values()]
+
+    def numbers(self, column: int, units: dict[str, float] | None = None) -> Array:
+        """`units` has the factor for each unit that the heading may state."""
+        heading, texts = self.headings[column], self.texts(column)
+        if units and self.unit(column) not in units:
+            raise InputError(
+                f"The column '{heading}' of {self.path} needs one of these units in its heading: "
+                f"{', '.join(filter(None, units))}."
+            )
+        values = list(map(as_number, texts))
+        if None in values:
+            n = values.index(None)
+            raise InputError(
+                f"Line {list(self.rows)[n]} of {self.path} has '{texts[n][:30]}' under '{heading}'; "
+                "expected a number without thousands separators."
+            )
+        return np.array(values) * (units[self.unit(column)] if units else 1)
+
+    def times_s(self, unstated_unit_s: float | None = None) -> Array:
+        """From numbers, or from times of day."""
+        column = self.column(*TIME)
+        stamps = list(map(clock_s, self.texts(column)))
+        if stamps[0] is not None and None not in stamps:
+            return across_midnight(np.array(stamps), stamps[0])
+        return self.numbers(column, SECONDS | ({"": unstated_unit_s} if unstated_unit_s else {}))
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:  # not text
+        return []
+    return [cell.strip() for cell in cells]
