@@ -3,20 +3,32 @@
 from pathlib import Path
 from typing import Any, ClassVar
 
+from protonverify.core.errors import InputError
 from protonverify.core.volume import EXHALE_PHASE
-from protonverify_slicer.display import show_as_ct
+from protonverify.io.images import read_image
+from protonverify_slicer.display import show_as_ct, show_as_dose
 from protonverify_slicer.logic import Logic, SharedParameters
 from protonverify_slicer.parameters import Reference, References, Setting
 from protonverify_slicer.records import add_scan, export_scan, isocentre_mm
-from protonverify_slicer.scene import Node, as_shown, browser_of
-from protonverify_slicer.segmentations import segment_ids
+from protonverify_slicer.reports import (
+    add_checks,
+    add_report,
+    record_of,
+    save_report,
+    unpack,
+    verdict_summary,
+)
+from protonverify_slicer.scene import Node, as_sequence, as_shown, browser_of
+from protonverify_slicer.segmentations import export_structures, segment_ids
 from protonverify_slicer.series import add_browser, export_series, load_series, nearest_file, phases_of
 from protonverify_slicer.transforms import export_alignment, export_motion
 from protonverify_slicer.views import View, play_in_toolbar, show_views
-from protonverify_slicer.volumes import centre_mm, export_dose
+from protonverify_slicer.volumes import add_volume, centre_mm, cropped, export_dose, highest
 from protonverify_slicer.work import Work
+from SyntheticCT4DLib.protocol import add_protocol, export_protocol
 from SyntheticCT4DLib.results import NO_DOSES, load_doses
 
+_SIMULATED = "ProtonVerify.Simulated"  # marks a true CT, which is never registered
 QUICK = "Quick (about 1 min)"
 _STANDARD = {
     **{"engine": "fast", "phases": 6, "voxel_mm": 2, "iterations": 2, "views": 472},
@@ -41,25 +53,48 @@ class SyntheticCTParameters(SharedParameters):
     dose_voxel_mm = Setting(2.0)
     views = Setting(472)
 
+    protocol = Reference("protocol", export_protocol)
+    fraction = Setting(0)  # not stated
+    log = Setting("")
+    breathing = Setting("")
+    breathing_column = Setting("")
+    breathing_start_s = Setting(0.0)
+    inhale_low = Setting(False)
+    planned_on = Setting("50")
+    dose = Reference("planning system's dose", export_dose)
+    day_structures = Reference("day's contours", export_structures)
+    register_reference = Setting(True)
+    scenarios = Setting(False)
+    setup_mm = Setting(5.0)
+    range_percent = Setting(3.0)
+    fractions = References("fractions")
+
     shown_reference = Reference()
     reference_dose = Reference()
     todays_dose = Reference()
     average_dose = Reference("dose on the synthetic CT", export_dose)
     difference = Reference()
     gamma = Reference()
+    accumulated_dose = Reference("accumulated dose", export_dose)
+    range_error = Reference()
+    contours = Reference("propagated contours", export_structures)
+    checks = Reference()
+    report = Reference()
+    summed_dose = Reference()
 
 
 class SyntheticCT4DLogic(Logic):
-    """Stages: plan, simulate (a scan), reconstruct, synthesise, recalculate.
+    """Stages: plan, simulate (a scan), reconstruct, synthesise, recalculate; and sum (fractions).
 
     logic = SyntheticCT4DLogic()
     logic.load_sample()
     logic.apply()
     print(logic.parameters.metrics["average"]["dose"]["gamma_pass_percent"], logic.parameters.sct.GetName())
+    print(logic.record["verdict"]["outcome"], logic.save_report("fraction 1"))
     """
 
     parameters_class = SyntheticCTParameters
-    stages = ("plan", "simulate", "reconstruct", "synthesise", "recalculate")
+    stages = ("plan", "simulate", "reconstruct", "synthesise", "recalculate", "sum")
     presets: ClassVar = {
         "Standard (about 5 min)": _STANDARD,
         QUICK: _STANDARD | {"phases": 4, "dose_voxel_mm": 3, "uncertainty_percent": 2, "views": 236},
@@ -73,10 +108,36 @@ class SyntheticCT4DLogic(Logic):
     def stages_to_apply(self) -> list[str]:
         """Without a plan, one is made for the target; without that too, it ends at the synthetic CT."""
         parameters = self.parameters
-        stages = list(self.stages[1 + ("planning", "scan", "cbct", "sct").index(parameters.start) :])
+        stages = list(self.stages[1 + ("planning", "scan", "cbct", "sct").index(parameters.start) : -1])
         if parameters.plan:
             return stages
         return ["plan", *stages] if self._has_target() else stages[:-1] or stages
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The result.json of the latest report."""
+        return record_of(self._report())
+
+    def save_report(self, folder: str | Path) -> Path:
+        """The latest, with its tables, into a new or empty folder. Returns the page."""
+        return save_report(self._report(), Path(folder))
+
+    def _report(self) -> Node:
+        if not self.parameters.report:
+            raise InputError("There is no report yet. Recalculate the dose first.")
+        return self.parameters.report
+
+    def new_protocol(self) -> Node:
+        """With the defaults, to fill in with the Texts module."""
+        self.parameters.protocol = add_protocol()
+        return self.parameters.protocol
+
+    def import_file(self, path: str | Path) -> Node:
+        """Also a protocol."""
+        if Path(path).suffix.lower() != ".toml":
+            return super().import_file(path)
+        self.parameters.protocol = add_protocol(Path(path))
+        return self.parameters.protocol
 
     def _has_target(self) -> bool:
         return self.parameters.target in segment_ids(self.parameters.structures)
@@ -110,6 +171,7 @@ class SyntheticCT4DLogic(Logic):
         def load(_: dict[str, Any], values: dict[str, Any]) -> None:
             values.update(NO_DOSES, cbct=None, sct=None, scan=add_scan(folder / "scan", "Simulated scan"))
             values.update(reference=_load_cts(folder / "truth", "True CT", add_browser("True CT")))
+            as_sequence(values["reference"]).SetAttribute(_SIMULATED, "1")
             if ten_phases:
                 values.update(
                     planning=_load_cts(folder / "planning", "Planning CT", add_browser("Planning CT"))
@@ -158,10 +220,8 @@ class SyntheticCT4DLogic(Logic):
         # A CBCT from before would only be scored, but as if this synthetic CT had come from it.
         options["cbct"] = work.file("cbct") if "sct" not in work.inputs else None
         options |= {"reference": work.file_if_any("reference"), "dose_engine": parameters.dose_engine}
-        options |= {
-            "dose_voxel_mm": parameters.dose_voxel_mm,
-            **self._gamma_options(),
-        }
+        options |= {"dose_voxel_mm": parameters.dose_voxel_mm, **self._protocol_options(work)}
+        options |= self._day_options(work)
         target, criterion = parameters.target, self._gamma_title()
 
         def load(outcome: dict[str, Any], values: dict[str, Any]) -> None:
@@ -171,17 +231,58 @@ class SyntheticCT4DLogic(Logic):
             values.update(
                 load_doses(folder, outcome, against, _browser(values), structures, target, criterion)
             )
+            values.update(day_structures=work.inputs.get("day_structures"))
 
-        work.add(
-            ["adapt"],
-            {**options, "out": folder},
-            4 + (parameters.phases + 1) * (1 + 2 * self._dose_seconds(parameters.dose_voxel_mm)),
-            load,
-        )
+        doses = 2 * parameters.phases + 5 + 12 * parameters.scenarios
+        typical_s = 15 + 3 * parameters.phases + doses * self._dose_seconds(parameters.dose_voxel_mm)
+        work.add(["adapt"], {**options, "out": folder}, typical_s, load)
+
+    def _protocol_options(self, work: Work) -> dict[str, Any]:
+        target = self.parameters.target if self._has_target() else None
+        return {"protocol": work.file_if_any("protocol"), "target": target, **self._gamma_options()}
+
+    def _day_options(self, work: Work) -> dict[str, Any]:
+        parameters, reference = self.parameters, work.inputs.get("reference")
+        names = ["fraction", "log", "planned_on"]
+        if parameters.breathing:
+            names += ["breathing", "breathing_column", "breathing_start_s", "inhale_low"]
+        clinical = bool(reference) and not as_sequence(reference).GetAttribute(_SIMULATED)
+        return {name: getattr(parameters, name) or None for name in names} | {
+            "planned_dose": work.file_if_any("dose"),
+            "day_structures": work.file_if_any("day_structures"),
+            "register_reference": clinical and parameters.register_reference,
+            "scenarios": parameters.scenarios and [parameters.setup_mm, parameters.range_percent],
+        }
+
+    def _add_sum(self, work: Work) -> None:
+        folder, results = work.folder / "course", list[Path]()
+
+        def export(nodes: list[Node], stem: Path) -> Path:
+            results.extend(unpack(node, stem / str(n)) for n, node in enumerate(nodes, 1))
+            return stem
+
+        def load(outcome: dict[str, Any], values: dict[str, Any]) -> None:
+            summed = add_volume(cropped(read_image(folder / "dose" / "dose.nrrd")), "Summed dose")
+            values.update(summed_dose=show_as_dose(summed, highest(summed)), checks=add_checks(outcome))
+            values.update(report=add_report(folder, "Course report"), summary=verdict_summary(outcome))
+
+        work.file("fractions", export)
+        options = {"plan": work.file("plan"), "structures": work.file_if_any("structures")}
+        work.add(["course", *results], {**options, **self._protocol_options(work), "out": folder}, 10, load)
 
     def _add_export(self, work: Work) -> None:
-        dose = work.file_if_any("average_dose")
-        self._add_exporting(work, ["--ct", work.file("sct"), *(["--dose", dose] if dose else [])])
+        """The doses are those on the average, and then the accumulated one."""
+        doses = list(filter(None, map(work.file_if_any, ("average_dose", "accumulated_dose"))))
+        self._add_exporting(work, ["--ct", work.file("sct"), *(["--dose", *doses] if doses else [])])
+        if contours := work.file_if_any("day_structures") or work.file_if_any("contours"):
+            folder, several = self._export_folder, len(phases_of(self.parameters.sct)) > 1
+            ct = folder / (nearest_file(work.file("sct"), EXHALE_PHASE).stem if several else "ct")
+            options = {"structures": contours, "ct": ct, "out": folder / "contours.dcm"}
+
+            def load(_: dict[str, Any], values: dict[str, Any]) -> None:
+                values["summary"] += " So are the day's contours."
+
+            work.add(["rtstruct"], options, 3, load)
 
     def show(self) -> None:
         parameters = self.parameters

@@ -5,18 +5,24 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pydicom
 import pytest
 import qt
 import slicer
-from scene_support import node_ids, wait_until
+from scene_support import linear_transform, node_ids, wait_until
 
 import host
 import ProtonAcousticDose
 import SyntheticCT4D
 from ProtonAcousticDoseLib.probe import pose_of
+from protonverify.core.structures import centroid_mm
+from protonverify.io.volumes import read_structures
 from protonverify_slicer.records import recording_of
 from protonverify_slicer.scene import ancestor_at, as_sequence, browser_of
+from protonverify_slicer.segmentations import add_segmentation, mask_of, segment_ids
+from protonverify_slicer.series import add_browser, load_series
 from protonverify_slicer.views import view_node
+from small_chest import PROTOCOL, write_case, write_day
 
 
 @pytest.fixture
@@ -148,6 +154,9 @@ def test_the_synthetic_ct_panel(open_panel, tmp_path):
     assert layers_of_view(1) == (parameters.sct, parameters.todays_dose)
     assert ancestor_at(parameters.sct, "Study") == ancestor_at(parameters.planning[0], "Study") != 0
     assert parameters.table.GetNumberOfRows() == 5
+    record = panel.logic.record
+    assert record["compared_with"] == "reference CT"  # a simulated truth is not registered
+    assert record["3d"]["sct"]["mae_hu"] < record["3d"]["cbct"]["mae_hu"] / 2
 
     host.reload_scene(tmp_path / "scene.mrb")
     parameters = panel.logic.parameters
@@ -168,6 +177,7 @@ def test_the_synthetic_ct_panel(open_panel, tmp_path):
     press(panel, "applyButton")
     assert parameters.metrics["average"]["sct"] == pytest.approx(metrics["average"]["sct"])
     assert parameters.metrics["average"]["dose"] == pytest.approx(metrics["average"]["dose"], abs=1e-3)
+    assert panel.logic.record["3d"]["sct"] == pytest.approx(record["3d"]["sct"])
 
     ui.planning.setCheckState(parameters.planning[0], qt.Qt.Unchecked)
     ui.planning.setCheckState(slicer.util.getNode("Thorax CT"), qt.Qt.Checked)
@@ -175,6 +185,59 @@ def test_the_synthetic_ct_panel(open_panel, tmp_path):
     press(panel, "reconstructButton")
     assert "has one phase" in ui.status.text
     assert node_ids() == before
+
+
+def test_the_daily_decision_from_the_panel(open_panel, tmp_path, monkeypatch):
+    panel = open_panel(SyntheticCT4D.SyntheticCT4DWidget)
+    ui, logic, case, opened = panel.ui, panel.logic, write_case(tmp_path), []
+    write_day(case / "today", shift_mm=(0, 0, -5))
+    (case / "protocol.toml").write_text(PROTOCOL)
+    (case / "belt.csv").write_text("t;y\n" + "".join(f"{100 * t};{np.cos(t / 6)}\n" for t in range(900)))
+    logic.parameters.update(
+        planning=load_series(case / "planning", "Planning", add_browser("Planning")),
+        sct=load_series(case / "today", "Today", add_browser("Today")),
+        structures=add_segmentation(read_structures(case / "rs.seg.nrrd"), "Structures"),
+        start="sct",
+        dose_engine="pencil",
+        dose_voxel_mm=4,
+    )
+    press(panel, "protocolButton")
+    assert "[tolerances]" in ui.protocol.currentNode().GetText()
+    for name in ("plan.dcm", "protocol.toml"):
+        logic.import_file(case / name)
+    ui.fraction.value = 1
+    logic.parameters.breathing = str(case / "belt.csv")
+    assert not ui.reportButton.enabled
+    press(panel, "applyButton")
+    assert "Verdict: review (" in ui.status.text
+    assert "24 breaths" in logic.record["accumulated"]["breathing"]
+    assert logic.parameters.checks.GetCellText(1, 4) == "review"
+    assert float(logic.parameters.checks.GetCellText(1, 1)) < -30
+    contours, first = logic.parameters.contours, logic.parameters.report
+    assert centroid_mm(mask_of(contours, segment_ids(contours)["CTV"])) == pytest.approx((-30, 0, -5), abs=1)
+
+    # Contours that the user has moved back are the ones that are judged and exported.
+    contours.SetAndObserveTransformNodeID(linear_transform(offset_mm=(0, 0, 6)).GetID())
+    ui.day_structures.choose(contours)
+    ui.fraction.value = 2
+    press(panel, "recalculateButton")
+    assert float(logic.parameters.checks.GetCellText(1, 1)) > -15
+    logic.export_dicom(tmp_path / "dicom")
+    exported = read_structures(tmp_path / "dicom/contours.dcm")
+    assert centroid_mm(exported.find("CTV")) == pytest.approx((-30, 0, 1), abs=1)
+    one_slice = pydicom.dcmread(tmp_path / "dicom/phase_50/CT0001.dcm")
+    assert exported.patient.frame_of_reference_uid == one_slice.FrameOfReferenceUID
+
+    for node in (first, logic.parameters.report):
+        ui.fractions.setCheckState(node, qt.Qt.Checked)
+    host.reload_scene(tmp_path / "scene.mrb")
+    press(panel, "sumButton")
+    assert [one["fraction"] for one in logic.record["trend"]] == [1, 2]
+    dialog = types.SimpleNamespace(getExistingDirectory=lambda *_: str(tmp_path))
+    monkeypatch.setattr(qt, "QFileDialog", dialog)
+    monkeypatch.setitem(vars(qt), "QDesktopServices", types.SimpleNamespace(openUrl=opened.append))
+    press(panel, "reportButton")
+    assert "Course so far" in Path(opened[0].toLocalFile()).read_text("utf-8")
 
 
 def test_closing_the_scene_ends_the_worker_and_empties_the_panel(open_panel):

@@ -11,6 +11,7 @@ from protonverify_slicer.volumes import cropped, dose_unit, highest, read_as_sto
 
 WASH_FROM_SHARE = 0.05
 DIFFERENCE_PERCENT = 10
+RANGE_ERROR_MM = 6
 BLANK_BELOW_PERCENT = 1
 _WINDOWS_HU = {"pelvis": (-300, 500), "thorax": (-1000, 500)}
 _COLOURS = "ProtonVerify.Colours"
@@ -95,6 +96,10 @@ def read_map(path: Path) -> Volume:
 
 def show_as_difference(node: Node) -> Node:
     return _wash(node, "difference", (-DIFFERENCE_PERCENT, DIFFERENCE_PERCENT), -1e30, "% of max.", "%.0f")
+
+
+def show_as_range_error(node: Node) -> Node:
+    return _wash(node, "difference", (-RANGE_ERROR_MM, RANGE_ERROR_MM), -1e30, "mm", "%.0f")
 
 
 def show_as_gamma(node: Node) -> Node:

@@ -15,10 +15,11 @@ from slicer.ScriptedLoadableModule import ScriptedLoadableModuleWidget
 from protonverify.core.errors import InputError
 from protonverify_slicer.job import Job
 from protonverify_slicer.logic import Logic
+from protonverify_slicer.reports import save_report
 from protonverify_slicer.scene import KIND
 from protonverify_slicer.segmentations import segment_ids
 
-FILE_FILTER = "What can be imported (*.dcm *.h5 *.hdf5 scan.json *.txt *.csv *.bdl);;All files (*)"
+FILE_FILTER = "What can be imported (*.dcm *.h5 *.hdf5 scan.json *.txt *.csv *.bdl *.toml);;All files (*)"
 # For each class of widget that holds a plain value: the property, and the signal of its change.
 _VALUES = {
     "QCheckBox": ("checked", "toggled(bool)"),
@@ -30,6 +31,8 @@ _KINDS = {
     "plan": ("vtkMRMLTextNode", "plan"),
     "beam_model": ("vtkMRMLTextNode", "beam model"),
     "calibration": ("vtkMRMLTextNode", "calibration"),
+    "protocol": ("vtkMRMLTextNode", "protocol"),
+    "fractions": ("vtkMRMLTextNode", "fraction"),
     "rf": ("vtkMRMLScalarVolumeNode", "RF"),
     "scan": ("vtkMRMLScalarVolumeNode", "scan"),
 }
@@ -68,6 +71,8 @@ class Panel(ScriptedLoadableModuleWidget, slicer.util.VTKObservationMixin):
         self.connect(ui.applyButton, "clicked()", lambda: self.logic.apply(blocking=False))
         self.connect(ui.cancelButton, "clicked()", self.logic.cancel)
         self.connect(ui.exportButton, "clicked()", self._export)
+        self.connect(ui.reportButton, "clicked()", self._save_report)
+        ui.reportButton.visible = "report" in declared
         self.connect(ui.showButton, "clicked()", self.logic.show)
         for stage in self.logic.stages:
             self.connect(
@@ -176,6 +181,7 @@ class Panel(ScriptedLoadableModuleWidget, slicer.util.VTKObservationMixin):
             part.enabled = not running
         ui.cancelButton.enabled = ui.progress.visible = running
         ui.showButton.enabled = ui.exportButton.enabled = not running
+        ui.reportButton.enabled = not running and bool(getattr(self.logic.parameters, "report", None))
         if running:
             ui.progress.value = round(100 * job.share_done)
             ui.status.text = f"{job.stage}: {_time_left(job)}"
@@ -199,13 +205,19 @@ class Panel(ScriptedLoadableModuleWidget, slicer.util.VTKObservationMixin):
         for path in qt.QFileDialog.getOpenFileNames(self.parent, "Import", "", FILE_FILTER):
             self.logic.import_file(path)
 
+    def _new_folder(self, title: str) -> Path | None:
+        """Not yet made, inside one that the user picks."""
+        parent = qt.QFileDialog.getExistingDirectory(self.parent, f"{title} into a new folder within")
+        return Path(parent) / time.strftime("ProtonVerify %Y-%m-%d %H.%M.%S") if parent else None
+
+    def _save_report(self) -> None:
+        if folder := self._new_folder("Save the report"):
+            page = save_report(self.logic.parameters.report, folder)
+            qt.QDesktopServices.openUrl(qt.QUrl.fromLocalFile(str(page)))
+
     def _export(self) -> None:
-        if folder := qt.QFileDialog.getExistingDirectory(
-            self.parent, "Export DICOM into a new folder within"
-        ):
-            self.logic.export_dicom(
-                Path(folder) / time.strftime("ProtonVerify %Y-%m-%d %H.%M.%S"), blocking=False
-            )
+        if folder := self._new_folder("Export DICOM"):
+            self.logic.export_dicom(folder, blocking=False)
 
     def _import_from_database(self) -> None:
         files = self.logic.files_in_dicom_database()

@@ -7,11 +7,12 @@ import slicer
 from protonverify.core.errors import InputError
 from protonverify.core.volume import AIR_HU, EXHALE_PHASE, Volume, nearest_phase_index, phase_name
 from protonverify.io.images import write_image
-from protonverify.io.phases import FIELD_FILE, phase_files, stated_phase
+from protonverify.io.phases import FIELD_FILE, STILL_FILE, phase_files, stated_phase
 from protonverify_slicer.scene import Node, add_node, as_sequence, as_shown
 from protonverify_slicer.volumes import add_volume, fill_node, read_as_stored, volume_of
 
 _FIELD = "ProtonVerifyField"  # the role of the mask that says where a scan saw the patient
+_STILL = "ProtonVerifyStill"  # and of the 3D image from the same scan
 
 
 def frames_of(sequence: Node) -> list[Node]:
@@ -45,8 +46,9 @@ def export_series(given: Node | list[Node], folder: Path) -> Path:
     folder.mkdir()
     for phase, (frame, placed_by) in phases_of(given).items():
         write_image(folder / f"{phase_name(phase)}.nrrd", volume_of(frame, AIR_HU, placed_by))
-    if not isinstance(given, list) and (field := as_sequence(given).GetNodeReference(_FIELD)):
-        write_image(folder / FIELD_FILE, volume_of(field, 0, placed_by))
+    for role, file, fill in ((_FIELD, FIELD_FILE, 0), (_STILL, STILL_FILE, AIR_HU)):
+        if not isinstance(given, list) and (node := as_sequence(given).GetNodeReference(role)):
+            write_image(folder / file, volume_of(node, fill, placed_by))
     return folder
 
 
@@ -87,4 +89,7 @@ def load_series(folder: Path, name: str, browser: Node) -> Node:
             read_as_stored(folder / FIELD_FILE), f"{name} scanned field", "vtkMRMLLabelMapVolumeNode"
         )
         as_sequence(proxy).SetNodeReferenceID(_FIELD, field.GetID())
+    if (folder / STILL_FILE).exists():
+        still = add_volume(read_as_stored(folder / STILL_FILE), f"{name.removeprefix('4D-')} 3D")
+        as_sequence(proxy).SetNodeReferenceID(_STILL, still.GetID())
     return proxy

@@ -8,11 +8,12 @@ from protonverify.core.errors import InputError
 from protonverify.core.grid import Array, Grid
 from protonverify.core.materials import AIR_STOPPING_POWER
 from protonverify.core.sampling import blur, resample, resample_averaging
-from protonverify.core.structures import Structures, fill_axial_holes
-from protonverify.core.volume import Dose, Volume
+from protonverify.core.structures import Structures, body_mask, fill_axial_holes, largest_parts
+from protonverify.core.volume import AIR_HU, Dose, Volume
 from protonverify.dose.calibration import Calibration
 
 PHANTOM_VOXEL_MM = 1.0
+BODY_VOXEL_MM = 2.5
 MATTER_FROM = 0.1  # below this stopping power, and open to the outside, no dose is reported
 
 
@@ -47,6 +48,20 @@ def stopping_power_of(ct: Volume | None, calibration: Calibration, structures: S
         voxels, shares = _covered(mask, matter.grid)
         matter.values.flat[voxels] += shares * (stopping_power - matter.values.flat[voxels])
     return matter
+
+
+def without_surroundings(ct: Volume, structures: Structures) -> Volume:
+    """For another day's anatomy, which the planning outline would cut: the CT's own body stays too.
+
+    What goes is the rest outside the outline and supports, such as the imaging couch.
+    """
+    if not structures.with_role("outline"):
+        return ct
+    coarse = resample_averaging(ct, ct.grid.with_spacing(BODY_VOXEL_MM), None)
+    core = largest_parts(blur(body_mask(coarse.values), 1.2) > 0.6)  # without sheets of up to 5 mm
+    body = resample(coarse.with_values(blur(core, 1)), ct.grid, None).values > 0.1  # with the skin
+    kept = tuple(structures.masks[name] for name in structures.with_role("outline", "support"))
+    return ct.with_values(np.where(_outside(kept, ct.grid) & ~body, np.float32(AIR_HU), ct.values))
 
 
 # The phases of a series share their grid, and so these two.

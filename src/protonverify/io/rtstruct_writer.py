@@ -2,6 +2,7 @@
 
 import colorsys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import contourpy
@@ -25,6 +26,8 @@ def write_rtstruct(
     path: Path, structures: Structures, grid: Grid, patient: Patient, slices: Sequence[Dataset] = ()
 ) -> None:
     """With contours on the planes of an upright grid. They cite the CT's `slices`, if those are given."""
+    if slices:  # even if their frame was invented on export
+        patient = replace(patient, frame_of_reference_uid=slices[0].FrameOfReferenceUID)
     dataset = dicom.new_object(RTStructureSetStorage, "RTSTRUCT", patient)
     dataset.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian  # explicit lengths end at 64 KB
     dataset.StructureSetLabel = "Research only"

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, ListedColormap, Normalize
 from matplotlib.figure import Figure, SubFigure
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from protonverify.core.grid import Array, Grid
@@ -92,7 +93,10 @@ def _draw_group(part: SubFigure, panels: list[Panel], grids: dict[str, Grid], he
         column[0].set_title(panel.title, fontsize="medium", parse_math=False)
         drawn = [_draw(axes, panel, grid) for axes, grid in zip(column, grids.values(), strict=True)]
         image, unit = drawn[-1]
-        part.colorbar(image, ax=column, location="bottom", label=unit, shrink=0.8, pad=0.02, aspect=25)
+        ticks = MaxNLocator(5, steps=[1, 2, 5, 10])
+        part.colorbar(
+            image, ax=column, location="bottom", label=unit, shrink=0.8, pad=0.02, aspect=25, ticks=ticks
+        )
 
 
 def _draw(axes: Axes, panel: Panel, grid: Grid) -> tuple[Any, str]:

@@ -91,7 +91,7 @@ def adapt(
 ) -> Adaptation:
     """The day is compared with `reference`, or else with the planning 4D-CT.
 
-    The plan and its overrides stay where they were made; the outline applies to no CT but `planned_dose`'s.
+    The plan and its overrides stay where they were made.
     """
     protocol, planning = protocol or read_protocol(), prior.planning
     planned = (
@@ -109,7 +109,7 @@ def adapt(
         assessor.roles.added_to(day.structures, planning.grid)
     if settings.scenarios and "target" not in assessor.roles.names:
         raise InputError("Scenarios need a target. Name it.")
-    calculator = PlanCalculator(plan, settings.calculation, site, structures.without_outline())
+    calculator = PlanCalculator(plan, settings.calculation, site, structures.without_outline(), structures)
     calculator.require_fit(planned)
     grid = planning.grid.with_spacing(settings.calculation.voxel_mm)
     second_check = None

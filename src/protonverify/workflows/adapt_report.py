@@ -176,7 +176,9 @@ def _figures(adapted: Adaptation, folder: Path) -> Iterator[tuple[str, Path]]:
     exhale, against = adapted.synthetic.exhale, adapted.reference_name
     shown, roles = adapted.recalculations[exhale], adapted.assessor.roles.names
     target = adapted.contours.masks.get(roles.get("target", ""))
-    through_mm = centroid_mm(target) if target else np.array(adapted.plan.beams[0].isocentre_mm)
+    through_mm = np.array(adapted.plan.beams[0].isocentre_mm)
+    if target and target.values.max() >= 0.5:
+        through_mm = centroid_mm(target)
     names = [name for name in (exhale, "average", "3d") if name in adapted.recalculations]
 
     def draw(
@@ -242,11 +244,9 @@ def _figures(adapted: Adaptation, folder: Path) -> Iterator[tuple[str, Path]]:
     for name in names:
         error_mm = adapted.recalculations[name].images.radiograph.error_mm
         maps.append(FrontView(f"Range error: {_title(name)}", error_mm, "mm", (-RANGE_MAP_MM, RANGE_MAP_MM)))
-    row_inches = 1.2 + 3.8 * float(ranges.error_mm.grid.extent_mm[2] / ranges.error_mm.grid.extent_mm[0])
-    yield (
-        "Proton radiography from the front. Thicknesses are at exhale.",
-        plot("range.png", maps, 3, row_inches),
-    )
+    (width_mm, _, height_mm), columns = ranges.error_mm.grid.extent_mm, -(-len(maps) // 2)
+    path = plot("range.png", maps, columns, 1.2 + 11 / columns * min(height_mm / width_mm, 0.7))
+    yield "Proton radiography from the front. Thicknesses are at exhale.", path
 
     if adapted.second_check:
         panels = doses(adapted.second_check, ct, "Planning system", "ProtonVerify")

@@ -113,7 +113,11 @@ class Adaptation:
             for key, region in regions.items()
             if one[key] > MENTIONED_FROM_PERCENT
         ]
-        return [*crossed, *self.assessor.warnings, *(self.timing.warnings if self.timing else ())]
+        return [
+            *crossed,
+            *self.assessor.warnings(self.judged.histograms),
+            *(self.timing.warnings if self.timing else ()),
+        ]
 
     def _scenario_record(self, scenarios: Scenarios) -> dict[str, Any]:
         return {

@@ -14,6 +14,8 @@ from protonverify.io.protocol import ORGANS, Protocol
 from protonverify.workflows.compare import ROLES as SIDES
 from protonverify.workflows.compare import Histograms, summaries
 
+COVERED_FROM = 0.85
+
 
 def _name_in(structures: Structures, wanted: str) -> str:
     mask = structures.find(wanted)
@@ -103,9 +105,16 @@ class Assessor:
             validating,
         )
 
-    @property
-    def warnings(self) -> list[str]:
-        return [] if "target" in self.roles.names else ["No target is named, so its coverage is not checked."]
+    def warnings(self, histograms: Histograms) -> list[str]:
+        if not (name := self.roles.names.get("target")):
+            return ["No target is named, so its coverage is not checked."]
+        d98_gy, mean_gy = (_points(histograms, name, point)[0] for point in ("d98_gy", "mean_gy"))
+        if d98_gy is None or not mean_gy or d98_gy > COVERED_FROM * mean_gy:
+            return []
+        return [
+            f"Even on the reference, the D98 of {name} is only {d98_gy / mean_gy:.0%} of its mean dose. "
+            "It lies on a steep slope, where a millimetre changes it by many percent."
+        ]
 
     def gamma_check(self, name: str, metrics: dict[str, float]) -> dict[str, Any]:
         return check(name, metrics["gamma_pass_percent"], self.protocol.tolerances.gamma_pass_percent, None)

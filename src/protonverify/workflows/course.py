@@ -96,7 +96,10 @@ def sum_course(
     ]
     result.record["engine"] = fractions[-1].record["engine"]
     result.record.update(
-        entries, metrics=summed.metrics, trend=trend, verdict=verdict(checks, doubts + assessor.warnings)
+        entries,
+        metrics=summed.metrics,
+        trend=trend,
+        verdict=verdict(checks, doubts + assessor.warnings(summed.histograms)),
     )
     save_report(result, _report(result, plan, summed))
 

@@ -21,7 +21,7 @@ from protonverify.workflows.variants import PlanCalculator
 SAMPLE_S = 0.05
 SMOOTHING_S = 0.3
 DRIFT_S = 15.0
-UPSIDE_DOWN_SKEW = -0.3
+UPSIDE_DOWN_FROM = 0.62  # the median, between exhale and inhale; a breath rests at exhale
 
 
 def breaths_in(trace: Trace, start_s: float = 0.0, inhale_low: bool = False) -> Breaths:
@@ -35,7 +35,8 @@ def breaths_in(trace: Trace, start_s: float = 0.0, inhale_low: bool = False) -> 
         smooth, drift = (gaussian_filter1d(depth, width_s / SAMPLE_S) for width_s in (SMOOTHING_S, DRIFT_S))
         depth = smooth - drift
         phases = phases_from_trace(times_s, depth)
-        if np.mean((depth - depth.mean()) ** 3) < UPSIDE_DOWN_SKEW * depth.std() ** 3:
+        exhale, median, inhale = np.percentile(depth, (10, 50, 90))
+        if median - exhale > UPSIDE_DOWN_FROM * (inhale - exhale):
             warnings.append(
                 "The breathing trace rests at what was taken as inhale, so it may be upside down. "
                 "If so, every spot is in the wrong phase."
@@ -98,7 +99,7 @@ class Timing:
         return [anatomy.at_exhale(found) for found, anatomy in zip(doses, anatomies, strict=True)]
 
     def phase_mean(self, anatomy: Anatomy, doses: dict[str, Dose]) -> Dose:
-        """From the whole plan's dose on each phase. Over many fractions the interplay averages out to this."""
+        """From the whole plan's dose on each phase. Over many fractions the interplay averages to this."""
         names, shares = map(phase_name, self.phases), shares_of_cycle(self.phases).tolist()
         return anatomy.at_exhale(
             (name, replace(doses[name], values=doses[name].values * share))

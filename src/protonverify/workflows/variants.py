@@ -1,18 +1,19 @@
 """Doses of parts and variants of one plan, with the random numbers and the noise of the whole."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 
 from protonverify.core.errors import require_between
-from protonverify.core.grid import Array, vector
+from protonverify.core.grid import Array, Grid, vector
 from protonverify.core.plan import Plan
 from protonverify.core.progress import track
 from protonverify.core.structures import Structures
 from protonverify.core.volume import PROTON_RBE, Dose, DoseKind, Volume
 from protonverify.dose.checks import require_calculable
-from protonverify.dose.matter import stopping_power_of
+from protonverify.dose.matter import stopping_power_of, without_surroundings
 from protonverify.dose.paths import crossing_percent
 from protonverify.metrics.dvh import DoseVolumeHistogram
 from protonverify.workflows.dose import DoseCalculator
@@ -20,8 +21,23 @@ from protonverify.workflows.dose import DoseCalculator
 _DIRECTIONS = {"left": 0, "posterior": 1, "superior": 2}
 
 
+@dataclass(eq=False)
 class PlanCalculator(DoseCalculator):
     """Calculate the whole plan first, since that settles the number of histories."""
+
+    outlined: Structures = field(default_factory=lambda: Structures({}))  # widened to each CT's own body
+
+    @property
+    def engine(self) -> dict[str, Any]:
+        return super().engine | {"outline": self.outlined.with_role("outline")}
+
+    def dose_on(self, ct: Volume | None, grid: Grid | None = None) -> Dose:
+        return super().dose_on(ct and without_surroundings(ct, self.outlined), grid)
+
+    def _matter(self, ct: Volume) -> Volume:
+        return stopping_power_of(
+            without_surroundings(ct, self.outlined), self.site.calibration, self.structures
+        )
 
     def protons(self, plan: Plan) -> list[Array]:
         return [self._model.protons_in(beam, plan) for beam in plan.beams]
@@ -39,14 +55,14 @@ class PlanCalculator(DoseCalculator):
         return replace(dose, values=values, kind=DoseKind("rbe", "fraction", "gy"))
 
     def require_fit(self, ct: Volume) -> None:
-        matter = stopping_power_of(ct, self.site.calibration, self.structures)
+        matter = self._matter(ct)
         self.protons(self.plan)
         for beam in self.plan.beams:
             require_calculable(beam, matter)
 
     def crossings(self, ct: Volume, regions: dict[str, Volume]) -> list[dict[str, float]]:
         """For each beam, the percent of its meterset that crosses each region."""
-        matter = stopping_power_of(ct, self.site.calibration, self.structures)
+        matter = self._matter(ct)
         return [
             {name: crossing_percent(beam, matter, region, self._model) for name, region in regions.items()}
             for beam in self.plan.beams
