@@ -117,7 +117,14 @@ def test_a_table_that_is_not_of_one_whole_fraction_is_refused(tmp_path, change, 
         read_log(write_table(tmp_path / "log.csv", change(table_rows())), PLAN)
 
 
-def test_spot_times_need_a_unit(tmp_path):
+def test_spot_times_need_a_unit_and_no_thousands_separators(tmp_path):
+    header = "beam,energy,x,y,mu,time\n,MeV,mm,mm,MU,ms"
+    rows = [(*row[:5], round(1000 * row[5])) for row in table_rows()]
+    assert_timed(read_log(write_table(tmp_path / "log.csv", rows, header), PLAN))
+    with refused("'40,000' .* thousands separator"):
+        read_log(
+            write_table(tmp_path / "log.csv", [(*row[:5], f'"{row[5]:,}"') for row in rows], header), PLAN
+        )
     with refused("needs one of these units"):
         read_log(write_table(tmp_path / "log.csv", table_rows(), "beam,energy,x,y,mu,time"), PLAN)
 

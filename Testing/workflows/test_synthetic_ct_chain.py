@@ -19,21 +19,40 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def metrics(folder):
+def record(folder):
     return command(
         *("adapt", "--scan", folder / "day/scan", "--planning", folder / "day/planning"),
         *("--plan", folder / "plan.dcm", "--structures", real_data("thorax/test/4dlung-113.rtstruct.dcm")),
         *("--reference", folder / "day/truth", "--uncertainty-percent", 3, "--out", folder / "result"),
-    )["metrics"]
+        *("--target", "Tumor_c40"),
+    )
 
 
-@pytest.mark.parametrize("name", [*PHASES, "average"])
+@pytest.fixture(scope="module")
+def metrics(record):
+    return record["metrics"] | {"3d": record["3d"]}
+
+
+@pytest.mark.parametrize("name", [*PHASES, "average", "3d"])
 def test_the_synthetic_ct_has_half_the_error_of_the_cbct(metrics, name, record_property):
     cbct_hu, sct_hu = (metrics[name][part]["mae_hu"] for part in ("cbct", "sct"))
     gamma_percent = metrics[name]["dose"]["gamma_pass_percent"]
     record_property("cbct_hu, sct_hu, gamma_percent", (cbct_hu, sct_hu, gamma_percent))
     assert sct_hu <= cbct_hu / 2
     assert gamma_percent > 90
+
+
+@pytest.mark.parametrize("name", [*PHASES, "accumulated"])
+def test_dose_and_range_on_the_synthetic_ct_agree_with_the_truth(folder, record, name, record_property):
+    entry, doses = record.get(name) or record["metrics"][name], folder / "result/dose" / name
+    strict = command("compare", "dose", doses / "reference_dose.nrrd", doses / "dose.nrrd", "--gamma", "2,2")
+    gammas = [one["gamma_pass_percent"] for one in (entry["dose"], strict)]
+    true_gy, found_gy = (one["d98_gy"] for one in entry["structures"]["Tumor_c40"].values())
+    ranges_mm = [entry["range"][one]["mean_absolute_mm"] for one in ("all", "lung") if "range" in entry]
+    record_property("gammas, d98_percent, ranges_mm", (gammas, 100 * (found_gy / true_gy - 1), ranges_mm))
+    assert gammas[0] >= 97
+    assert gammas[1] >= 94
+    assert all(error_mm <= papers_mm for error_mm, papers_mm in zip(ranges_mm, (1.8, 2.8), strict=False))
 
 
 @pytest.mark.usefixtures("metrics")

@@ -1,5 +1,6 @@
 """When a plan's spots were delivered: from IBA logs, RT Ion Beams Treatment Records or a table."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
@@ -60,7 +61,7 @@ def _read_table(path: Path, plan: Plan) -> Delivery:
     if len(plan.beams) == 1 and sheet.find(*headings) is None:
         names = [plan.beams[0].name] * len(times_s)
     else:
-        names = sheet.texts(sheet.column(*headings))
+        names = [re.sub(r"^(\d+)[.,]0+$", r"\1", name) for name in sheet.texts(sheet.column(*headings))]
     if unknown := [name for name in names if name.casefold() not in known]:
         choices = ", ".join(f"{beam.number} or {beam.name}" for beam in plan.beams)
         raise InputError(f"{path} names the beam '{unknown[0]}'; the plan has: {choices}.")

@@ -3,6 +3,7 @@
 import csv
 import re
 from dataclasses import dataclass
+from itertools import islice, product, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ TIME = ("time", "t", "timestamp", "timestamps", "times")
 SECONDS = {"s": 1, "sec": 1, "seconds": 1, "ms": 1e-3, "msec": 1e-3, "us": 1e-6, "μs": 1e-6, "min": 60}
 _UNITS = (*SECONDS, "mm", "cm", "m", "mev", "mu", "np", "c")
 _CLOCK = re.compile(r"(?<!\d)(\d\d?):(\d\d):(\d\d)(?:[.,:](\d+))?")
+HEADER_LINES = 200
 DAY_S = 86_400
 
 
@@ -43,20 +45,21 @@ class Sheet:
 
     @classmethod
     def read(cls, path: Path) -> "Sheet":
-        """The header is the first line that has a time column, and another."""
+        """The header is the first line that names a time and another column, with times below it."""
         lines = read_lines(path)
-        for start, line in enumerate(lines):
-            for separator in ";\t,| ":
-                headings = _cells(line, separator)
-                named = [_name_and_unit(heading)[0] for heading in headings if heading]
-                if len(named) > 1 and set(named) & set(TIME):
-                    below = enumerate(lines[start + 1 :], start + 2)
-                    rows = {n: _cells(text, separator) for n, text in below if not text.startswith("#")}
-                    rows = {n: row for n, row in rows.items() if any(row) and row != headings}
-                    if any(re.search(r"\d", cell) for cell in next(iter(rows.values()), [])[1:]):
-                        return cls(path, headings, rows)
+        for (start, line), separator in product(enumerate(lines[:HEADER_LINES], 1), ";\t,| "):
+            headings = _cells(line, separator)
+            time = next((n for n, one in enumerate(headings) if _name_and_unit(one)[0] in TIME), None)
+            if time is None or sum(map(bool, headings)) < 2:
+                continue
+            below = enumerate(lines[start:], start + 1)
+            rows = {n: _cells(text, separator) for n, text in below if not text.startswith("#")}
+            rows = {n: row for n, row in rows.items() if any(row) and row != headings}
+            firsts = [row[time] for row in islice(rows.values(), 3) if time < len(row)]
+            if any(as_number(cell) is not None or clock_s(cell) is not None for cell in firsts):
+                return cls(path, *_with_units(headings, rows))
         raise InputError(
-            f"{path} has no header with a column such as time_s, and numbers below it. "
+            f"{path} has no header with a column such as time_s, and plain numbers below it. "
             "Save it as CSV in UTF-8, with a heading over each column."
         )
 
@@ -100,7 +103,7 @@ class Sheet:
             n = values.index(None)
             raise InputError(
                 f"Line {list(self.rows)[n]} of {self.path} has '{texts[n][:30]}' under '{heading}'; "
-                "expected a number without thousands separators."
+                "expected a plain number."
             )
         return np.array(values) * (units[self.unit(column)] if units else 1)
 
@@ -110,7 +113,26 @@ class Sheet:
         stamps = list(map(clock_s, self.texts(column)))
         if stamps[0] is not None and None not in stamps:
             return across_midnight(np.array(stamps), stamps[0])
+        parted = [text for text in self.texts(column) if re.search("[.,]", text)]
+        grouped = parted and all(re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text) for text in parted)
+        if grouped and SECONDS.get(self.unit(column), 1) < 1:
+            raise InputError(
+                f"The time '{parted[0]}' in {self.path} may have a thousands separator. Remove it."
+            )
         return self.numbers(column, SECONDS | ({"": unstated_unit_s} if unstated_unit_s else {}))
+
+
+def _with_units(headings: list[str], rows: dict[int, list[str]]) -> tuple[list[str], dict[int, list[str]]]:
+    """A row of units under the header becomes part of it."""
+    first, cells = next(iter(rows.items()))
+    units = [cell.strip("()[]").casefold() for cell in cells]
+    if re.search(r"\d", "".join(units)) or not set(units) & set(_UNITS):
+        return headings, rows
+    joined = [
+        f"{heading} {unit}" if unit in _UNITS and not _name_and_unit(heading)[1] else heading
+        for heading, unit in zip_longest(headings, units, fillvalue="")
+    ]
+    return joined, {n: row for n, row in rows.items() if n != first}
 
 
 def _cells(line: str, separator: str) -> list[str]:

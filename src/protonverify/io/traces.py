@@ -77,7 +77,7 @@ def _in_order(path: Path, times_s: Array) -> Array:
     if 100 * np.mean(~kept) > MAX_DROPPED_PERCENT or kept.sum() < 10:
         raise InputError(
             f"Only {kept.sum()} of the {len(kept)} times in {path} rise from row to row. "
-            "Give one recording, sorted by time, with times to a hundredth of a second."
+            "Give one recording, sorted by time, with times to 0.01 s and no thousands separators."
         )
     gaps_s = np.diff(times_s[kept])
     if gaps_s.max() > LONGEST_GAP_S or gaps_s.sum() > LONGEST_TRACE_S:
