@@ -1,22 +1,25 @@
 """Stopping power relative to water, from CT numbers and from a structure set."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from protonverify.core.errors import InputError
-from protonverify.core.grid import Grid
+from protonverify.core.grid import Array, Grid
 from protonverify.core.materials import AIR_STOPPING_POWER
 from protonverify.core.sampling import blur, resample, resample_averaging
-from protonverify.core.structures import Structures, fill_axial_holes
-from protonverify.core.volume import Dose, Volume
+from protonverify.core.structures import Structures, body_mask, fill_axial_holes, largest_parts
+from protonverify.core.volume import AIR_HU, Dose, Volume
 from protonverify.dose.calibration import Calibration
 
 PHANTOM_VOXEL_MM = 1.0
+BODY_VOXEL_MM = 2.5
 MATTER_FROM = 0.1  # below this stopping power, and open to the outside, no dose is reported
 
 
 def stopping_power_of(ct: Volume | None, calibration: Calibration, structures: Structures) -> Volume:
     """Outside the outline is air, but for couches and the like. Of two overrides the smaller lies on top."""
-    kept = [structures.masks[name] for name in structures.with_role("outline", "support")]
+    kept = tuple(structures.masks[name] for name in structures.with_role("outline", "support"))
     overrides = sorted(
         (
             (structures.masks[name], one.stopping_power)
@@ -35,16 +38,44 @@ def stopping_power_of(ct: Volume | None, calibration: Calibration, structures: S
     else:
         matter = calibration.stopping_power(ct)
         if outlines:
-            inside = np.max([resample(mask, ct.grid, 0).values for mask in kept], axis=0)
-            matter.values[inside < 0.25] = AIR_STOPPING_POWER  # the CT itself has the skin's partial voxels
+            matter.values[_outside(kept, ct.grid)] = AIR_STOPPING_POWER
         if len(corners_mm):  # a couch may lie beyond the CT's field, but nothing is known beyond its ends
             corners_mm[:, 2] = ct.grid.centre_mm[2]
             matter = resample(
                 matter, ct.grid.aligned_over(np.vstack([corners_mm, ct.grid.corners_mm])), AIR_STOPPING_POWER
             )
     for mask, stopping_power in overrides:
-        matter.values[:] += resample_averaging(mask, matter.grid, 0).values * (stopping_power - matter.values)
+        voxels, shares = _covered(mask, matter.grid)
+        matter.values.flat[voxels] += shares * (stopping_power - matter.values.flat[voxels])
     return matter
+
+
+def without_surroundings(ct: Volume, structures: Structures) -> Volume:
+    """For another day's anatomy, which the planning outline would cut: the CT's own body stays too.
+
+    What goes is the rest outside the outline and supports, such as the imaging couch.
+    """
+    if not structures.with_role("outline"):
+        return ct
+    coarse = resample_averaging(ct, ct.grid.with_spacing(BODY_VOXEL_MM), None)
+    core = largest_parts(blur(body_mask(coarse.values), 1.2) > 0.6)  # without sheets of up to 5 mm
+    body = resample(coarse.with_values(blur(core, 1)), ct.grid, None).values > 0.1  # with the skin
+    kept = tuple(structures.masks[name] for name in structures.with_role("outline", "support"))
+    return ct.with_values(np.where(_outside(kept, ct.grid) & ~body, np.float32(AIR_HU), ct.values))
+
+
+# The phases of a series share their grid, and so these two.
+@lru_cache(maxsize=1)
+def _outside(masks: tuple[Volume, ...], grid: Grid) -> Array:
+    """Less than a quarter inside, because the CT itself has the skin's partial voxels."""
+    return np.max([resample(mask, grid, 0).values for mask in masks], axis=0) < 0.25
+
+
+@lru_cache(maxsize=16)
+def _covered(mask: Volume, grid: Grid) -> tuple[Array, Array]:
+    """The flat indices of the voxels that the mask touches, and its share of each."""
+    shares = resample_averaging(mask, grid, 0).values.ravel()
+    return np.flatnonzero(shares), shares[shares != 0]
 
 
 def clear_outside_matter(dose: Dose, stopping_power: Volume) -> Dose:
