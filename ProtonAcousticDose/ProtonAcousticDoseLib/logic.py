@@ -13,7 +13,16 @@ from protonverify_slicer import display
 from protonverify_slicer.charts import add_charts, add_table, dvh_title
 from protonverify_slicer.logic import Logic, SharedParameters
 from protonverify_slicer.parameters import Reference, Setting, numbers_in
-from protonverify_slicer.records import add_rf, export_rf, isocentre_mm, recording_of
+from protonverify_slicer.records import (
+    add_prepared,
+    add_rf,
+    add_weights,
+    export_file,
+    export_rf,
+    isocentre_mm,
+    recording_of,
+)
+from protonverify_slicer.reports import add_report
 from protonverify_slicer.scene import Node, filed
 from protonverify_slicer.segmentations import mask_of, segment_ids
 from protonverify_slicer.views import View, show_views
@@ -28,7 +37,10 @@ from protonverify_slicer.volumes import (
 )
 from protonverify_slicer.work import Work
 
-_STANDARD = {"iterations": 4, "engine": "fast", "dose_engine": "monte-carlo"}
+PREPARING_S = 30
+_STANDARD = {"chain": "standard", "engine": "fast", "dose_engine": "monte-carlo"}
+_PROBE_OPTIONS = ("pitch_mm", "frequency_khz", "bandwidth_percent", "high_pass_khz", "pulse_us")
+_TOLERANCES = ("shift_tolerance_mm", "range_tolerance_mm", "output_tolerance_percent")
 _ROWS = {
     "gamma_pass_percent": "Gamma pass, %",
     "compared_percent": "Dose region measured, %",
@@ -45,38 +57,71 @@ class AcousticParameters(SharedParameters):
     ct = Reference("CT", export_ct)
     dose = Reference("dose", export_dose)
     rf = Reference("RF", export_rf)
+    baseline = Reference("baseline RF", export_rf)
+    prepared = Reference("prepared responses", export_file("prepared"))
+    tissues = Reference("tissue table", export_file("tissues"))
+    weights = Reference("weights", export_file("weights"))
     probe = Reference()
     gantry_deg = Setting("90, 270")
-    engine = Setting("fast", ("fast", "kwave"))
+    engine = Setting("fast", ("fast", "kspace", "kwave"))
     beam = Setting("")
     other_gantry_deg = Setting("")
     snr_db = Setting(10.0)
-    iterations = Setting(4)
+    chain = Setting("standard", ("standard", "paper"))
+    iterations = Setting(0)  # of time reversal; 0 takes the chain's
     normalise = Setting(False)
+    verify = Setting(True)  # in Apply, where there is a plan
+    fit_engine = Setting("pencil", ("pencil", "monte-carlo"))
+    shift_tolerance_mm = Setting(2.0)
+    range_tolerance_mm = Setting(2.0)
+    output_tolerance_percent = Setting(5.0)
+
+    elements = Setting("64, 64")
+    pitch_mm = Setting(1.25)
+    frequency_khz = Setting(500.0)
+    bandwidth_percent = Setting(100.0)
+    high_pass_khz = Setting(0.0)
+    pulse_us = Setting(0.0)
+    shift_mm = Setting("")  # these three are of a simulated delivery
+    range_percent = Setting("")
+    output = Setting("")
+    surroundings = Setting(False)
+    study_phantoms = Setting(3)
+    study_courses = Setting(2)
+    study_realistic = Setting(3)
+    training_cases = Setting(10)
+    training_steps = Setting(400)
 
     measured_dose = Reference("measured dose", export_dose)
     pressure = Reference()
     difference = Reference()
     gamma = Reference()
+    verification = Setting({})
+    delivered_dose = Reference()
+    checks = Reference()
+    report = Reference()
 
 
 class ProtonAcousticDoseLogic(Logic):
-    """Stages: plan, dose (of one fraction), simulate (RF), reconstruct, compare.
+    """Stages: plan, dose (of one fraction), simulate (RF), reconstruct, compare, verify.
+
+    On request also: prepare (for a quick verify), train (fine-tune for this patient), study.
 
     logic = ProtonAcousticDoseLogic()
     logic.load_sample()
-    logic.parameters.snr_db = 20
+    logic.parameters.shift_mm = "0, 3, 0"
     logic.apply()
-    print(logic.parameters.metrics["gamma_pass_percent"], logic.parameters.measured_dose.GetName())
+    print(logic.parameters.metrics["gamma_pass_percent"], logic.parameters.verification["verdict"])
     """
 
     parameters_class = AcousticParameters
-    stages = ("plan", "dose", "simulate", "reconstruct", "compare")
+    stages = ("plan", "train", "dose", "simulate", "prepare", "reconstruct", "compare", "verify", "study")
     presets: ClassVar = {
-        "Standard (about 1 min)": _STANDARD,
-        "Pencil beam (about 25 s)": _STANDARD | {"dose_engine": "pencil"},
-        "10 iterations (about 80 s)": _STANDARD | {"iterations": 10},
-        "k-Wave (about 25 min)": _STANDARD | {"engine": "kwave"},
+        "Standard (about 90 s)": _STANDARD,
+        "Pencil beam (about 1 min)": _STANDARD | {"dose_engine": "pencil"},
+        "The paper's chain (about 90 s)": _STANDARD | {"chain": "paper"},
+        "k-space (about 3 min)": _STANDARD | {"engine": "kspace"},
+        "k-Wave (about 50 min)": _STANDARD | {"engine": "kwave"},
     }
 
     @property
@@ -87,11 +132,17 @@ class ProtonAcousticDoseLogic(Logic):
         parameters = self.parameters
         if not parameters.ct:
             raise InputError("Choose the CT first.")
-        if parameters.start != "rf":
-            return list(self.stages[("target", "plan", "dose").index(parameters.start) :])
+        start, planned = parameters.start, parameters.plan or parameters.start == "target"
+        verify = ["verify"] * bool(parameters.verify and planned and start != "dose" and not self._turned())
+        if start != "rf":
+            first = ["plan", "dose"][("target", "plan", "dose").index(start) :]
+            return [*first, "simulate", "reconstruct", "compare", *verify]
         if parameters.dose:
-            return ["reconstruct", "compare"]
-        return ["dose", "reconstruct", "compare"] if parameters.plan else ["reconstruct"]
+            return ["reconstruct", "compare", *verify]
+        return ["dose", "reconstruct", "compare", *verify] if planned else ["reconstruct"]
+
+    def _turned(self) -> list[float] | None:
+        return numbers_in(self.parameters.other_gantry_deg, "gantry angles") or None
 
     def place_probe(self) -> Node:
         """At the perineum, looking at the target, or else at the plan's isocentre or the CT's centre."""
@@ -121,7 +172,9 @@ class ProtonAcousticDoseLogic(Logic):
             structures = values["structures"]
             target = mask_of(structures, segment_ids(structures)[values["target"]])
             assert target
-            values.update(start="plan", probe=add_probe(Pose.transperineal(centroid_mm(target))))
+            values.update(
+                verification={}, start="plan", probe=add_probe(Pose.transperineal(centroid_mm(target)))
+            )
 
         self._add_phantom(work, "pelvis", "ct", load)
 
@@ -135,7 +188,7 @@ class ProtonAcousticDoseLogic(Logic):
             "engine": self.parameters.dose_engine,
         }
         options["beam"] = self.parameters.beam.strip() or None
-        options["gantry"] = numbers_in(self.parameters.other_gantry_deg, "gantry angles") or None
+        options["gantry"] = self._turned()
         path = work.makes("dose", "dose.nrrd")
 
         def load(outcome: dict[str, Any], values: dict[str, Any]) -> None:
@@ -144,32 +197,64 @@ class ProtonAcousticDoseLogic(Logic):
 
         work.add(["dose"], {**options, "per_fraction": True, "out": path}, 2 + self._dose_seconds(2), load)
 
+    def _probe_options(self) -> dict[str, Any]:
+        options = {name: getattr(self.parameters, name) for name in _PROBE_OPTIONS}
+        return options | {"elements": numbers_in(self.parameters.elements, "numbers of rows and columns")}
+
+    def _pose(self) -> Pose:
+        return pose_of(self.parameters.probe) if self.parameters.probe else self._usual_pose()
+
+    def _beam_options(self, work: Work) -> dict[str, Any]:
+        if self._turned():
+            raise InputError("A delivery has the plan's own angles. Clear 'Gantry instead' under Advanced.")
+        files = {name: work.file_if_any(name) for name in ("structures", "tissues")}
+        beams = {"plan": work.file("plan"), "beam": self.parameters.beam.strip() or None}
+        return {"ct": work.file("ct"), **files, **beams, **self._site_options(work)}
+
     def _add_simulate(self, work: Work) -> None:
-        parameters = self.parameters
-        options = {"ct": work.file("ct"), "dose": work.file("dose"), "engine": self._engine()}
-        pose = pose_of(parameters.probe) if parameters.probe else self._usual_pose()
-        options |= {
-            "pose": [number for part in astuple(pose) for number in part],
-            "snr_db": parameters.snr_db,
+        """From the plan, beam by beam, unless the run starts from a dose."""
+        parameters, pose = self.parameters, self._pose()
+        errors = {
+            name: numbers_in(getattr(parameters, name), "delivery's errors") or None
+            for name in ("shift_mm", "range_percent", "output")
         }
+        if parameters.start != "dose" and work.has("plan") and not self._turned():
+            options = self._beam_options(work)
+            options |= {name: getattr(parameters, name) for name in ("dose_engine", "uncertainty_percent")}
+        else:
+            options = {
+                "ct": work.file("ct"),
+                "dose": work.file("dose"),
+                "tissues": work.file_if_any("tissues"),
+            }
+        options |= {**errors, **self._probe_options(), "pose": _listed(pose), "engine": self._engine()}
+        options |= {"snr_db": parameters.snr_db, "surroundings": parameters.surroundings}
         path = work.makes("rf", "rf.h5")
 
         def load(_: dict[str, Any], values: dict[str, Any]) -> None:
-            values.update(_NO_COMPARISON, rf=add_rf(path, "Simulated RF"), measured_dose=None, pressure=None)
+            values.update(
+                _NO_COMPARISON,
+                **_NO_VERDICT,
+                rf=add_rf(path, "Simulated RF"),
+                measured_dose=None,
+                pressure=None,
+            )
             values.update(probe=self._probe_at(pose))
 
-        typical_s = 3 if parameters.engine == "fast" else 1400
+        typical_s = {"fast": 6, "kspace": 100, "kwave": 2800}[parameters.engine] + self._dose_seconds(2)
         work.add(["acoustic", "simulate"], {**options, "seed": parameters.seed, "out": path}, typical_s, load)
 
     def _add_reconstruct(self, work: Work) -> None:
-        options = {"ct": work.file("ct"), "rf": work.file("rf"), "iterations": self.parameters.iterations}
+        options = {"ct": work.file("ct"), "rf": work.file("rf"), "chain": self.parameters.chain}
+        options |= {name: work.file_if_any(name) for name in ("tissues", "weights")}
+        options["iterations"] = self.parameters.iterations or None
         folder = work.makes("measured_dose", "measured/dose.nrrd").parent
 
         def load(outcome: dict[str, Any], values: dict[str, Any]) -> None:
             dose, metrics = add_volume(read_image(folder / "dose.nrrd"), "Measured dose"), outcome["metrics"]
             pressure = add_volume(cropped(read_image(folder / "pressure.nrrd")), "Initial pressure")
             values.update(
-                _NO_COMPARISON,
+                _NO_COMPARISON | _NO_VERDICT,
                 measured_dose=display.show_as_dose(dose, highest(dose)),
                 pressure=display.show_as_pressure(pressure),
                 metrics=metrics,
@@ -180,9 +265,7 @@ class ProtonAcousticDoseLogic(Logic):
             ):  # it was recorded at its own pose, wherever the plane has been dragged since
                 values.update(probe=self._probe_at(recording_of(work.inputs["rf"]).pose))
 
-        work.add(
-            ["acoustic", "reconstruct"], {**options, "out": folder}, 3 + 2.5 * options["iterations"], load
-        )
+        work.add(["acoustic", "reconstruct"], {**options, "out": folder}, 8, load)
 
     def _add_compare(self, work: Work) -> None:
         parameters, folder = self.parameters, work.folder / "comparison"
@@ -218,6 +301,112 @@ class ProtonAcousticDoseLogic(Logic):
 
         work.add(["compare", "dose", *doses], {**options, "out": folder}, 2, load)
 
+    def _add_prepare(self, work: Work) -> None:
+        """For the chosen RF's probe and pose if the run starts from that, and else for the panel's."""
+        parameters = self.parameters
+        recorded = parameters.start == "rf" and work.has("rf")
+        placed = (
+            {"like": work.file("rf")}
+            if recorded
+            else {**self._probe_options(), "pose": _listed(self._pose())}
+        )
+        options = {**self._beam_options(work), **placed, "dose_engine": parameters.fit_engine}
+        path = work.makes("prepared", "prepared.npz")
+
+        def load(_: dict[str, Any], values: dict[str, Any]) -> None:
+            values.update(prepared=add_prepared(path), summary="The responses are prepared.")
+
+        work.add(["acoustic", "prepare"], {**options, "out": path}, PREPARING_S, load)
+
+    def _add_verify(self, work: Work) -> None:
+        parameters, folder = self.parameters, work.folder / "verified"
+        options = {**self._beam_options(work), "rf": work.file("rf"), "dose_engine": parameters.fit_engine}
+        options |= {name: work.file_if_any(name) for name in ("baseline", "prepared")}
+        options |= {**{name: getattr(parameters, name) for name in _TOLERANCES}, **self._gamma_options()}
+
+        def load(outcome: dict[str, Any], values: dict[str, Any]) -> None:
+            dose = (
+                add_volume(read_image(folder / "dose.nrrd"), "Delivered dose") if "beams" in outcome else None
+            )
+            checks = [
+                [*list(one.values())[:-1], "pass" if one["passed"] else "review"]
+                for one in outcome.get("checks", ())
+            ]
+            verdict = " ".join([f"Verdict: {outcome['verdict']}.", *outcome["reasons"]])
+            values.update(
+                verification=outcome,
+                delivered_dose=dose and display.show_as_dose(dose, highest(dose)),
+                checks=add_table(
+                    "Checks", ["Check", "Found", "± (95%)", "Tolerance", "Unit", "Result"], checks
+                )
+                if checks
+                else None,
+                report=add_report(folder, "Verification report"),
+                summary=f"{verdict}\n{values.get('summary', '')}".strip(),
+            )
+
+        work.add(
+            ["acoustic", "verify"],
+            {**options, "out": folder},
+            10 + PREPARING_S * (not options["prepared"]),
+            load,
+        )
+
+    def _patient_words(self, work: Work) -> list[Any]:
+        if not self.parameters.target:
+            raise InputError("Choose the target first.")
+        # A space keeps a name that starts with a dash from reading as an option.
+        return ["--patient", work.file("ct"), work.file("structures"), f" {self.parameters.target}"]
+
+    def _add_train(self, work: Work) -> None:
+        """Fine-tunes the chosen or the shipped weights on this patient alone, for the panel's probe."""
+        parameters = self.parameters
+        options = {
+            "start_from": work.file_if_any("weights") or "shipped",
+            "tissues": work.file_if_any("tissues"),
+        }
+        options |= {
+            "cases": parameters.training_cases,
+            "steps": parameters.training_steps,
+            "seed": parameters.seed,
+        }
+        options |= {**self._probe_options(), "no_phantoms": True, "cache": work.folder / "cases"}
+        words, path = (
+            ["train", "acoustic", *self._patient_words(work)],
+            work.makes("weights", "weights.safetensors"),
+        )
+
+        def load(card: dict[str, Any], values: dict[str, Any]) -> None:
+            summary = (
+                f"The new weights have a dose RMSE of {card['validation_dose_rmse']:.3f} on held-out cases."
+            )
+            values.update(weights=add_weights(path, "Fine-tuned weights"), summary=summary)
+
+        work.add(words, {**options, "out": path}, 30 * options["cases"] + 0.4 * options["steps"], load)
+
+    def _add_study(self, work: Work) -> None:
+        """On phantoms, and on this patient if there is a target."""
+        parameters, folder = self.parameters, work.folder / "study"
+        patient = self._patient_words(work) if parameters.target else []
+        options = {
+            name: getattr(parameters, f"study_{name}") for name in ("phantoms", "courses", "realistic")
+        }
+        options |= {"weights": work.file_if_any("weights"), "seed": parameters.seed}
+        courses = options["courses"] * (options["phantoms"] + 2 * bool(patient))
+
+        def load(outcome: dict[str, Any], values: dict[str, Any]) -> None:
+            summary = "The study is done. Report… shows its tables and box plots."
+            values.update(
+                metrics=outcome["metrics"], report=add_report(folder, "Study report"), summary=summary
+            )
+
+        work.add(
+            ["acoustic", "study", *patient],
+            {**options, "out": folder},
+            220 * (courses + options["realistic"]),
+            load,
+        )
+
     def _add_export(self, work: Work) -> None:
         """RTDOSE cannot mark what was not measured, so only the calculated dose is written."""
         self._add_exporting(work, ["--dose", work.file("dose")])
@@ -235,17 +424,28 @@ class ProtonAcousticDoseLogic(Logic):
         ct = parameters.ct
         show_handles(parameters.probe, False)  # they would lie over the dose in every slice
         measured = View("Measured", ct, parameters.measured_dose)
-        if not (ct and parameters.measured_dose):
+        pressure, delivered = (
+            View("Pressure", ct, parameters.pressure),
+            View("Delivered", ct, parameters.delivered_dose),
+        )
+        if ct and parameters.delivered_dose and not parameters.gamma:
+            planes = ("Axial", "Axial", "Sagittal", "Coronal")
+            show_views([measured, *[delivered] * 3], self._aim_mm(), 240, planes, (), parameters.checks)
+        elif not (ct and parameters.measured_dose):
             self.show_probe()
         elif not parameters.gamma:
-            show_views([measured, View("Pressure", ct, parameters.pressure)], self._aim_mm(), 240)
+            show_views([measured, pressure], self._aim_mm(), 240)
         else:
             maps = [
                 View("Difference", ct, parameters.difference, 0.85),
                 View("Gamma", ct, parameters.gamma, 0.85),
             ]
             views = [View("Reference", ct, parameters.dose), measured, *maps]
-            show_views(views, self._aim_mm(), 240, (), parameters.charts, parameters.table)
+            if parameters.delivered_dose:
+                views = [*views[:2], delivered, *maps, pressure]
+            show_views(
+                views, self._aim_mm(), 240, (), parameters.charts, parameters.checks or parameters.table
+            )
 
     def _aim_mm(self) -> Array:
         probe = self.parameters.probe
@@ -261,6 +461,12 @@ _NO_COMPARISON: dict[str, Any] = {
     "metrics": {},
     "summary": "",
 }
+
+_NO_VERDICT: dict[str, Any] = {"verification": {}, "delivered_dose": None, "checks": None, "report": None}
+
+
+def _listed(pose: Pose) -> list[float]:
+    return [number for part in astuple(pose) for number in part]
 
 
 def _metrics_table(compared: dict[str, Any]) -> Node:

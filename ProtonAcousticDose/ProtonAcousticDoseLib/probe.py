@@ -29,7 +29,7 @@ def move_probe(plane: Node, pose: Pose) -> None:
 
 
 def add_probe(pose: Pose) -> Node:
-    plane, width_mm = add_node("vtkMRMLMarkupsPlaneNode", "Probe"), Probe.elements_across * Probe.pitch_mm
+    plane, width_mm = add_node("vtkMRMLMarkupsPlaneNode", "Probe"), Probe.elements[1] * Probe.pitch_mm
     plane.CreateDefaultDisplayNodes()
     plane.SetPlaneType(plane.PlaneTypePointNormal)
     plane.SetSizeMode(plane.SizeModeAbsolute)

@@ -68,20 +68,19 @@ def untrained(kind):
 
 
 def test_the_cascade_ignores_the_rfs_scale_and_commutes_with_mirroring():
-    image, tissue = np.random.default_rng(0).uniform(100, 900, (2, 12, 10, 8))
+    inputs = np.random.default_rng(0).uniform(100, 900, (4, 12, 10, 8))
     model = untrained(Cascade)
-    _, dose = model.predict(image, tissue)
+    _, dose = model.predict(inputs)
     assert dose.any()
-    assert model.predict(1e3 * image[..., ::-1], tissue[..., ::-1])[1][..., ::-1] == pytest.approx(
-        dose, abs=1e-5
-    )
+    louder = inputs * np.array([1e3, 1, 1e3, 1e3])[:, None, None, None]
+    assert model.predict(louder[..., ::-1])[1][..., ::-1] == pytest.approx(dose, abs=1e-4)
 
 
 def test_the_dose_loss_trains_both_networks_of_the_cascade():
-    image, tissue, dose = np.random.default_rng(0).uniform(100, 900, (3, 12, 10, 8))
+    samples = np.random.default_rng(0).uniform(100, 900, (1, 6, 12, 10, 8))
     model = untrained(Cascade).eval()
-    pressure = model(torch.tensor(image).float(), torch.tensor(tissue).float())[0].detach().numpy()
-    model.loss(image, tissue, pressure, dose).backward()
+    samples[:, 4] = model(torch.tensor(samples[:, :4]).float())[0].detach().numpy()
+    model.loss(samples).backward()
     assert model.pressure.head.weight.grad.abs().sum() > 1
     assert model.dose.head.weight.grad.abs().sum() > 1
 

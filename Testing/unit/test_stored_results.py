@@ -3,18 +3,15 @@ import json
 from dataclasses import dataclass, replace
 from xml.etree import ElementTree
 
-import h5py
 import numpy as np
 import pytest
 
-from protonverify.acoustics.probe import Pose, Probe, Recording
 from protonverify.cbct.geometry import Geometry, Scan
 from protonverify.core.progress import stage
 from protonverify.io.output import files_in, new_file
 from protonverify.io.results import new_result
-from protonverify.io.rf import read_rf, write_rf
 from protonverify.io.scan import read_scan, write_scan
-from support import PATIENT, real_data, refused
+from support import refused
 
 
 @dataclass
@@ -75,44 +72,6 @@ def test_an_interrupted_run_leaves_the_earlier_result_and_nothing_else(tmp_path)
         raise OSError("disk full")
     assert files_in(tmp_path) == ["out/dose.txt", "out/result.json"]
     assert (tmp_path / "out" / "dose.txt").read_text() == "first"
-
-
-@pytest.fixture
-def recording():
-    probe = Probe(elements_across=4, samples=50, box_shape=(8, 6, 6))
-    rf = np.random.default_rng(0).standard_normal((16, 50), np.float32)
-    return Recording(rf, probe, Pose.transperineal((1, 2, 3)), 2.5, PATIENT)
-
-
-def test_rf_reads_back_with_its_probe_but_no_name(tmp_path, recording):
-    write_rf(tmp_path / "rf.h5", recording)
-    found = read_rf(tmp_path / "rf.h5")
-    assert np.array_equal(found.rf, recording.rf)
-    assert (found.probe, found.pose, found.sensitivity_per_pa) == (recording.probe, recording.pose, 2.5)
-    assert found.patient.frame_of_reference_uid == PATIENT.frame_of_reference_uid
-    assert PATIENT.name.encode() not in (tmp_path / "rf.h5").read_bytes()
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"format_version": 2}, "later ProtonVerify"),
-        ({"probe": {"samples": 49}}, "do not fit its probe"),
-        ({"sensitivity_per_pa": -1}, "positive"),
-        ({"pose": {}}, "cannot be read"),
-    ],
-)
-def test_rf_with_a_wrong_description_is_refused(tmp_path, recording, change, cause):
-    write_rf(tmp_path / "rf.h5", recording)
-    with h5py.File(tmp_path / "rf.h5", "r+") as file:
-        file.attrs["protonverify"] = json.dumps(json.loads(file.attrs["protonverify"]) | change)
-    with refused(cause):
-        read_rf(tmp_path / "rf.h5")
-
-
-def test_rf_without_a_pose_is_refused():
-    with refused("which probe"):
-        read_rf(real_data("rf/ipasc_compatible_V1.hdf5"))
 
 
 @pytest.fixture

@@ -9,12 +9,10 @@ from protonverify.acoustics.probe import Pose
 from protonverify.core.structures import centroid_mm
 from protonverify.io.rf import read_rf
 from protonverify.io.volumes import read_ct, read_dose, read_structures
-from protonverify.workflows.acoustic import (
-    ReconstructionSettings,
-    RecordingSettings,
-    reconstruct_dose,
-    simulate_rf,
-)
+from protonverify.metrics.agreement import compare_doses
+from protonverify.metrics.gamma import GammaCriterion
+from protonverify.workflows.acoustic import ReconstructionSettings, reconstruct_dose
+from protonverify.workflows.acoustic_simulation import RecordingSettings, simulate_rf
 from support import command, real_data, refused
 
 
@@ -49,7 +47,7 @@ def test_the_dose_has_half_the_error_of_time_reversal_alone(folder, record_prope
         "rmse, gamma_percent, dice_90", [cascade[one] for one in ("rmse", "gamma_pass_percent", "dice_90")]
     )
     record_property("time_reversal_rmse", alone["rmse"])
-    assert cascade["rmse"] <= min(0.08, alone["rmse"] / 2)
+    assert cascade["rmse"] <= min(0.04, alone["rmse"] / 2)
 
 
 def test_the_dose_is_in_gray_on_the_cts_grid(patient, folder, record_property):
@@ -79,6 +77,18 @@ def test_a_shifted_weaker_delivery_is_seen_as_such(patient, aim_mm, folder, reco
     # The beams' ends face along the array, which hears little of them.
     assert found_mm[0] == pytest.approx(shift_mm[0], rel=0.5)
     assert after.values[hot_after].mean() / before.values[hot_before].mean() == pytest.approx(0.8, rel=0.05)
+
+
+def test_the_papers_chain_runs_on_the_shipped_weights(patient, folder, record_property):
+    found = reconstruct_dose(
+        read_ct(patient / "ct"), read_rf(folder / "rf.h5"), ReconstructionSettings("paper")
+    )
+    rmse = compare_doses(read_dose(folder / "dose.dcm"), found.dose, GammaCriterion(5, 5), True).metrics[
+        "rmse"
+    ]
+    record_property("rmse", rmse)
+    assert len(found.metrics["time_reversal_residuals"]) > 2
+    assert rmse < 0.08
 
 
 def test_rf_with_the_wrong_pose_gives_no_dose(patient, folder):

@@ -3,10 +3,12 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import pytest
 
 from protonverify.cli.main import main
+from protonverify.core.progress import track
 from protonverify.core.structures import Structures
 from protonverify.core.volume import Volume
 from protonverify.io.volumes import write_segmentation, write_volume
@@ -102,6 +104,22 @@ def test_help_loads_no_numerical_library():
     )
     assert "acoustic" in shown.stdout
     assert not {"torch", "numba", "numpy"} & set(shown.stderr.split())
+
+
+def test_a_cancellation_survives_being_swallowed_and_a_second_spares_the_cleaning_up(monkeypatch):
+    steps = []
+
+    def execute(_):
+        try:
+            with suppress(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGTERM)
+            steps.extend(track("Working", range(3)))
+        finally:
+            signal.raise_signal(signal.SIGINT)
+            steps.append("cleaned up")
+
+    monkeypatch.setattr("protonverify.cli.main.execute", execute)
+    assert (main(["info", "anything"]), steps) == (130, ["cleaned up"])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows ends a process without telling it")

@@ -10,7 +10,8 @@ from protonverify.core.volume import PhaseSeries
 from protonverify.io.rtplan import read_plan
 from protonverify.io.rtplan_writer import write_plan
 from protonverify.io.volumes import read_ct, read_dose, read_series, write_series
-from support import PATIENT, command, spot_plan, water_cube
+from protonverify.workflows.export import export_dicom
+from support import PATIENT, command, refused, spot_plan, water_cube
 
 WITH_DETAILS = replace(
     PATIENT, structure_set_uid="1.2.5", details=(("PatientBirthDate", "19500101"), ("PatientSex", "F"))
@@ -60,6 +61,41 @@ def test_it_is_new_and_derived_and_filed_with_the_plan(folder):
     cited = pydicom.dcmread(folder / "beam.dcm").ReferencedRTPlanSequence[0]
     assert cited.ReferencedSOPInstanceUID == read_plan(folder / "plan.dcm").uid
     assert cited.ReferencedFractionGroupSequence[0].ReferencedBeamSequence[0].ReferencedBeamNumber == 2
+
+
+@pytest.mark.parametrize("name", ["part.nrrd", "part.nii.gz", "part.dcm"])
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_part_of_the_plan_or_a_turned_one_is_never_exported_as_the_plans_dose(
+    folder, tmp_path, name, turned
+):
+    given = ("--plan", folder / "plan.dcm")
+    change = ("--gantry", "0,90") if turned else ("--beam", 2)
+    command(
+        "dose",
+        "--ct",
+        folder / "sct/average.nrrd",
+        *given,
+        "--engine",
+        "pencil",
+        *change,
+        "--out",
+        tmp_path / name,
+    )
+    command("export", *given, "--dose", tmp_path / name, "--out", tmp_path / "dicom")
+    exported = pydicom.dcmread(tmp_path / "dicom/dose_1.dcm")
+    cites_plan = exported.ReferencedRTPlanSequence[0].ReferencedSOPInstanceUID == read_plan(given[1]).uid
+    assert (exported.DoseSummationType, cites_plan) == (("PLAN", False) if turned else ("BEAM", True))
+    assert ("beams altered" in exported.DoseComment) == turned
+
+
+def test_a_dose_is_not_exported_with_another_plan(folder, tmp_path):
+    with refused("another plan"):
+        export_dicom(
+            tmp_path,
+            replace(read_plan(folder / "plan.dcm"), uid="1.2.9"),
+            None,
+            {"dose": read_dose(folder / "dose.nrrd")},
+        )
 
 
 @pytest.mark.skipif(not shutil.which("dciodvfy"), reason="dciodvfy, of dicom3tools, is not installed")

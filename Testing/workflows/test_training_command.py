@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from protonverify.acoustics.probe import Probe
 from protonverify.core.grid import Grid
 from protonverify.networks.cascade import Cascade
 from protonverify.networks.three_view import ThreeView
@@ -11,24 +12,45 @@ from protonverify.workflows import acoustic_cases, sct_cases
 from support import command, gaussian_dose, water_cube
 
 
-def test_a_cascade_is_trained_with_the_papers_preset(tmp_path, monkeypatch):
-    grid = Grid.centred((48, 48, 48), 2)
-    doses = np.array([gaussian_dose(grid, (x_mm, 0, 0)).values for x_mm in (-5, 5)])
-    tissue = np.full(grid.shape, 312, np.float32)
+@pytest.fixture
+def case(monkeypatch):
+    grid = Grid.centred((32, 32, 32), 3)
+    doses = np.array([gaussian_dose(grid, (x_mm, 0, 0), peak_gy=1).values for x_mm in (-5, 5)])
+    tissue = np.full(doses.shape, 312, np.float32)
     case = {
         "reversed_pa": doses * tissue,
-        "dose_gy": doses,
+        "smooth_gy": np.stack([doses**0.5] * 2, axis=1),
         "pascal_per_gray": tissue,
         "true_pascal_per_gray": tissue,
+        "dose": doses,
+        "iterations": np.array([2, 2]),
     }
     monkeypatch.setattr(acoustic_cases, "make_case", lambda *_: case)
-    settings = ("--cases", 2, "--steps", 60, "--preset", "paper")
+    return np.array([acoustic_cases.sample(case, row) for row in range(2)])
+
+
+def test_a_cascade_is_trained_with_the_papers_preset(tmp_path, case):
+    settings = ("--cases", 2, "--steps", 60, "--preset", "paper", "--pitch-mm", 1)
     command("train", "acoustic", "--cache", tmp_path, *settings, "--out", tmp_path / "weights")
     model, card = load_weights(tmp_path / "weights", Cascade)
-    sample = acoustic_cases.delivery(case)
-    assert card["training"]["preset"] == "paper"
-    assert model.loss(*sample).item() == pytest.approx(card["validation_loss"], rel=0.02)
-    assert card["validation_loss"] < Cascade().eval().loss(*sample).item()
+    assert (card["training"]["preset"], [probe["pitch_mm"] for probe in card["probes"]]) == ("paper", [1])
+    assert model.loss(case).item() == pytest.approx(card["validation_loss"], rel=0.02)
+    assert card["validation_loss"] < Cascade().eval().loss(case).item()
+
+
+def test_the_shipped_cascade_is_fine_tuned(tmp_path, case):
+    settings = ("--cases", 2, "--steps", 30, "--start-from", "shipped")
+    card = command("train", "acoustic", "--cache", tmp_path, *settings, "--out", tmp_path / "weights")
+    shipped, its_card = load_weights(None, Cascade)
+    assert card["training"]["started_from"]["sha256"] == its_card["sha256"]
+    assert card["validation_loss"] < 0.8 * shipped.loss(case, squared=False).item()
+
+
+def test_a_simulated_case_has_the_smooth_dose_where_the_true_one_is(tmp_path, monkeypatch):
+    monkeypatch.setattr(acoustic_cases, "DELIVERIES", 1)
+    case = acoustic_cases.make_case(0, 5, tmp_path, acoustic_cases.Sources((), (Probe(),)))
+    *_, smooth, _, dose = acoustic_cases.sample(case, 0)
+    assert 0.85 < np.corrcoef(smooth.ravel(), dose.ravel())[0, 1] < 0.999
 
 
 def test_three_views_learn_to_remove_shading(tmp_path, monkeypatch):

@@ -13,11 +13,21 @@ from protonverify.io.tables import read_numbers
 from protonverify_slicer.dependencies import ensure_dependencies
 from protonverify_slicer.display import show_as_dose
 from protonverify_slicer.identity import with_identity
-from protonverify_slicer.records import add_beam_model, add_calibration, add_plan, add_rf, add_scan
+from protonverify_slicer.records import (
+    add_beam_model,
+    add_calibration,
+    add_plan,
+    add_prepared,
+    add_rf,
+    add_scan,
+    add_tissues,
+    add_weights,
+)
 from protonverify_slicer.scene import Node
 from protonverify_slicer.segmentations import add_segmentation
 from protonverify_slicer.volumes import add_volume
 
+TISSUE_COLUMNS = 5
 _PATIENT_ID_TAG = "0010,0020"
 _MODALITIES = ("RTPLAN", "RTDOSE", "RTSTRUCT")
 
@@ -26,12 +36,19 @@ def import_file(path: Path) -> tuple[str, Node]:
     """The parameter that the file is for, and its node."""
     dicom.require_existing(path)
     if path.suffix.lower() in (".txt", ".csv", ".tsv", ".bdl", ".dat"):
-        if max(map(len, read_numbers(path)[0]), default=0) > 2:
+        widest = max(map(len, read_numbers(path)[0]), default=0)
+        if widest == TISSUE_COLUMNS:
+            return "tissues", add_tissues(path)
+        if widest > 2:
             return "beam_model", add_beam_model(path)
         return "calibration", add_calibration(path)
     if path.is_dir() or (path.suffix.lower() != ".dcm" and (path.parent / SCAN_FILE).is_file()):
         return "scan", add_scan(path if path.is_dir() else path.parent, "Scan")
-    if path.suffix.lower() in (".h5", ".hdf5"):
+    if path.suffix.lower() == ".safetensors":
+        return "weights", add_weights(path, path.stem)
+    if path.suffix.lower() == ".npz":
+        return "prepared", add_prepared(path)
+    if path.suffix.lower() in (".h5", ".hdf5", ".mat", ".npy"):
         ensure_dependencies()
         return "rf", add_rf(path, path.stem)
     dataset = dicom.try_read(path) or dicom.item()

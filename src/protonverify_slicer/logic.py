@@ -18,7 +18,7 @@ from protonverify_slicer.identity import is_registered, patient_of
 from protonverify_slicer.importing import import_file, rt_files_in_database
 from protonverify_slicer.job import Job
 from protonverify_slicer.parameters import Parameters, Reference, References, Setting, numbers_in
-from protonverify_slicer.records import add_plan, export_beam_model, export_calibration, export_plan
+from protonverify_slicer.records import add_plan, export_calibration, export_file, export_plan
 from protonverify_slicer.scene import Node, filed
 from protonverify_slicer.segmentations import add_segmentation, export_structures
 from protonverify_slicer.volumes import add_volume, read_as_stored
@@ -28,6 +28,7 @@ POLL_MS = 100
 # Messages name the command line's options.
 _IN_THE_PANEL = {
     "give --beam-model generic": "tick 'Generic beam model for any plan' under Advanced",
+    "choose beams with --beam": "choose 'Only the beam' under Advanced",
     "with --overwrite": "after deleting it",
     "compare their shapes with --normalise": "tick 'Compare shapes only' under Advanced",
 }
@@ -37,7 +38,7 @@ class SharedParameters(Parameters):
     structures = Reference("structures", export_structures)
     target = Setting("")
     plan = Reference("plan", export_plan)
-    beam_model = Reference("beam model", export_beam_model)
+    beam_model = Reference("beam model", export_file("beam model"))
     calibration = Reference("CT calibration", export_calibration)
     dose_engine = Setting("monte-carlo", ("monte-carlo", "pencil"))
     uncertainty_percent = Setting(1.0)
@@ -95,7 +96,7 @@ class Logic(ScriptedLoadableModuleLogic):
         self.parameters.update(**self.presets[name])
 
     def import_file(self, path: str | Path) -> Node:
-        """Load an RT Ion Plan, RTDOSE, RTSTRUCT, beam model, calibration, RF or scan, as that input."""
+        """Load a plan, RTDOSE, RTSTRUCT, table, RF, scan, weights or prepared responses, as that input."""
         with filed(self.patient_node):
             name, node = import_file(Path(path))
         if name in self.parameters.declared():

@@ -2,15 +2,14 @@
 
 import base64
 import json
-from dataclasses import asdict, replace
+from collections.abc import Callable
 from io import BytesIO
 from pathlib import Path
 
-import numpy as np
 import pydicom
 import slicer
 
-from protonverify.acoustics.probe import Pose, Probe, Recording
+from protonverify.acoustics.probe import Recording, description_of
 from protonverify.core.errors import InputError
 from protonverify.core.grid import Grid, Vector, vector
 from protonverify.core.patient import Patient
@@ -60,11 +59,6 @@ def add_calibration(path: Path) -> Node:
     return node
 
 
-def export_beam_model(node: Node, stem: Path) -> Path:
-    stem.write_bytes(_file_bytes(node, "beam model"))
-    return stem
-
-
 def export_calibration(node: Node, stem: Path) -> Path:
     _require_kind(node, "calibration")
     stem.write_text(node.GetText())
@@ -87,34 +81,42 @@ def isocentre_mm(plan: Node) -> Vector:
     return vector(list(beam.IonControlPointSequence[0].IsocenterPosition))
 
 
+def add_tissues(path: Path) -> Node:
+    return _add_file(path, path.stem, "tissues")
+
+
+def add_weights(path: Path, name: str) -> Node:
+    return _add_file(path, name, "weights")
+
+
+def add_prepared(path: Path) -> Node:
+    return _add_file(path, "Prepared responses", "prepared")
+
+
+def export_file(kind: str) -> Callable[[Node, Path], Path]:
+    def export(node: Node, stem: Path) -> Path:
+        stem.write_bytes(_file_bytes(node, kind))
+        return stem
+
+    return export
+
+
 def add_rf(path: Path, name: str) -> Node:
-    """A volume whose slices are the array at each sample."""
+    """A volume whose slices are the array at each sample, one beam after another."""
     from protonverify.io.rf import read_rf  # h5py is installed on first use
 
     recording = read_rf(path)
-    probe = recording.probe
-    values = recording.rf.T.reshape(probe.samples, probe.elements_across, probe.elements_across)
-    node = add_volume(Volume(values, Grid.centred(values.shape, (probe.pitch_mm, probe.pitch_mm, 0.3))), name)
-    stated = {
-        "probe": asdict(probe),
-        "pose": asdict(recording.pose),
-        "sensitivity": recording.sensitivity_per_pa,
-    }
+    pitch_mm, values = recording.probe.pitch_mm, recording.rf.mT.reshape(-1, *recording.probe.elements)
+    node = add_volume(Volume(values, Grid.centred(values.shape, (pitch_mm, pitch_mm, 0.3))), name)
     node.SetAttribute(KIND, "RF")
-    node.SetAttribute(_RECORDING, json.dumps(stated))
+    node.SetAttribute(_RECORDING, json.dumps(description_of(recording)))
     return with_identity(node, recording.patient)
 
 
 def recording_of(node: Node) -> Recording:
     _require_kind(node, "RF")
     stated, values = json.loads(node.GetAttribute(_RECORDING)), slicer.util.arrayFromVolume(node)
-    probe = Probe(**stated["probe"])
-    return Recording(
-        np.reshape(values, (len(values), -1)).T,
-        replace(probe, box_shape=tuple(probe.box_shape)),
-        Pose(*map(vector, stated["pose"].values())),
-        stated["sensitivity"],
-    )
+    return Recording.described(values.reshape(len(stated["beams"]) or 1, -1, values[0].size).mT, stated)
 
 
 def export_rf(node: Node, stem: Path) -> Path:

@@ -54,7 +54,7 @@ class Probe:
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Probe:
-        """A box that is not stated is the paper's, or as much wider as the array needs; so for the samples."""
+        """Unless stated, box and duration are the paper's, with the box as wide as the array needs."""
         fields = _with_tuples(fields)
         rows_mm, columns_mm = np.multiply(
             fields.get("elements", cls.elements), fields.get("pitch_mm", cls.pitch_mm)

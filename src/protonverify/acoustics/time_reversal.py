@@ -65,7 +65,7 @@ class TimeReversal:
         self._held_back = np.minimum(0.2 + (self._deeper_mm - self._deeper_mm.min()) / NEAR_FIELD_MM, 1)
 
     def smooth_doses_gy(self) -> Array:
-        """An early iteration's and the last. High frequencies are stressed: edges show what the array cannot face."""
+        """An early one and the last. Short waves are stressed: edges show what the array cannot face."""
         listener, medium = self._waves.listener, self._waves.medium
         stress = (listener.frequency_hz + 10e3) ** 2 * np.exp(-((listener.frequency_hz / STRESSED_HZ) ** 2))
         envelope = self._held_back * np.exp(

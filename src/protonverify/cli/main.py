@@ -5,8 +5,8 @@ import json
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from protonverify.cli.arguments import build_parser
@@ -29,8 +29,16 @@ class _Cancellation:
 
     def __init__(self) -> None:
         self._requested = False
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._request)
+
+    @contextmanager
+    def armed(self) -> Iterator[None]:
+        before = {number: signal.signal(number, self._request) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            with listening(self):
+                yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
     def _request(self, *_: Any) -> None:
         self._requested = True
@@ -45,7 +53,7 @@ class _Cancellation:
 def main(words: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(words)
     try:
-        with listening(_Cancellation()), nullcontext() if arguments.quiet else listening(ProgressBars()):
+        with _Cancellation().armed(), nullcontext() if arguments.quiet else listening(ProgressBars()):
             outcome = execute(arguments)
         print(json.dumps(outcome, indent=2) if arguments.json else as_text(outcome), flush=True)
     except (InputError, OSError) as error:

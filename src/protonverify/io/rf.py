@@ -119,7 +119,7 @@ def _description(path: Path, given: Path | None) -> dict[str, Any]:
 def _recording(path: Path, rf: Array, stated: dict[str, Any]) -> Recording:
     require_readable_version(path, stated.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
     patient = Patient(frame_of_reference_uid=stated.get("frame_of_reference_uid", ""))
-    stated = stated | {"probe": stated["probe"] | {"samples": rf.shape[-1]}}
+    stated = stated | {"probe": {"samples": rf.shape[-1]} | stated["probe"]}
     return replace(Recording.described(rf.astype(np.float32), stated), patient=patient)
 
 
@@ -186,7 +186,7 @@ def _chosen(path: Path, variables: dict[str, Any], variable: str | None) -> Any:
 
 
 def _arranged(path: Path, values: Array, stated: dict[str, Any]) -> Array:
-    """[frame, element, sample] from axes in any order, which their lengths tell apart. Rows come before columns."""
+    """[frame, element, sample] from axes that their lengths tell apart. Rows come before columns."""
     _require_numbers(path, values := np.squeeze(values))
     rows, columns = Probe.from_fields(stated["probe"]).elements
     frames = [len(stated["beams"])] if len(stated.get("beams", ())) > 1 else []
@@ -198,8 +198,8 @@ def _arranged(path: Path, values: Array, stated: dict[str, Any]) -> Array:
     ]
     if len({order[-1] for order in orders}) != 1:
         raise InputError(
-            f"{path} has the shape {values.shape}; expected axes of {lengths} for any beams and the elements, "
-            "and one of another length for time."
+            f"{path} has the shape {values.shape}; expected axes of {lengths} for any beams and the "
+            "elements, and one of another length for time."
         )
     values = values.transpose(orders[0])
     if stated.get("column_by_column") and lengths[-1] == rows * columns:

@@ -30,7 +30,8 @@ def read_tissues(path: Path) -> tuple[Tissue, ...]:
     places = next(([one.start() for one in found if one] for found in headings if all(found)), None)
     if not places or {len(row) for row in rows} != {len(_COLUMNS)} or len(rows) > MAX_TISSUES:
         raise InputError(
-            f"{path} is not a table of up to {MAX_TISSUES} tissues under a heading that names: {', '.join(_COLUMNS)}."
+            f"{path} is not a table of up to {MAX_TISSUES} tissues under a heading that names: "
+            f"{', '.join(_COLUMNS)}."
         )
     table = np.unique(np.array(rows)[:, np.argsort(np.argsort(places))], axis=0)
     if (np.diff(table[:, 0]) == 0).any():

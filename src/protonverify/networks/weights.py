@@ -34,9 +34,13 @@ def save_weights(path: Path, model: Cascade | ThreeView, card: dict[str, Any]) -
     save_file(tensors, path, {"card": json.dumps(card)})
 
 
+def shipped(kind: type[Model]) -> Path:
+    return Path(__file__).with_name("shipped") / SHIPPED[kind]
+
+
 def load_weights(path: Path | None, kind: type[Model]) -> tuple[Model, dict[str, Any]]:
     """The model, ready to predict, and its card. With no path it is the one that the package ships."""
-    path = path or Path(__file__).with_name("shipped") / SHIPPED[kind]
+    path = path or shipped(kind)
     try:
         with safe_open(path, "pt") as file:
             card = json.loads((file.metadata() or {})["card"])

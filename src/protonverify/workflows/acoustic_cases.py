@@ -85,7 +85,7 @@ def _deformed(ct_path: Path, structures: Path, name: str, rng: np.random.Generat
 def _plan(stopping_power: Volume, prostate: Volume, rng: np.random.Generator) -> Plan:
     target = Field.random(stopping_power.grid, rng.uniform(0, 4), 45, rng).warp(prostate, 0)
     turned_deg = rng.normal(0, 1.5, 2) if rng.random() < 0.9 else np.array([-1, 1]) * rng.uniform(-20, 60, 2)
-    return plan_beams(stopping_power, target, tuple((90, 270) + turned_deg), 2.0, rng.uniform(2, 9))
+    return plan_beams(stopping_power, target, tuple(np.add((90, 270), turned_deg)), 2.0, rng.uniform(2, 9))
 
 
 def _dose(stopping_power: Volume, plan: Plan, grid: Grid, rng: np.random.Generator) -> Volume:
@@ -158,7 +158,7 @@ def _delivery(
 
 
 def sample(case: dict[str, Array], row: int, rng: np.random.Generator | None = None) -> Array:
-    """[volume, k, j, i]: the cascade's four inputs, the true pressure and the true dose; varied if at random."""
+    """The cascade's four inputs, the true pressure and the true dose; with `rng`, varied at random."""
     one = {name: values[row].astype(np.float32) for name, values in case.items()}
     inputs = one["reversed_pa"], one["pascal_per_gray"], *one["smooth_gy"]
     volumes = np.array([*inputs, one["true_pascal_per_gray"] * one["dose"], one["dose"]])

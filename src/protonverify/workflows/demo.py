@@ -22,6 +22,7 @@ from protonverify.phantoms.pelvis import PROSTATE, male_pelvis
 from protonverify.phantoms.thorax import TUMOUR, thorax
 from protonverify.reports.figures import dose_panels, save_figure
 from protonverify.workflows import acoustic, cbct, dose
+from protonverify.workflows.acoustic_simulation import RecordingSettings, simulate_rf
 from protonverify.workflows.adapt import AdaptSettings, Day, adapt
 from protonverify.workflows.adapt_report import save_adaptation
 from protonverify.workflows.prior import Prior
@@ -56,8 +57,8 @@ def _acoustic_demo(result: Result, settings: DemoSettings) -> None:
     calculator = dose.DoseCalculator(plan, dose.DoseSettings("pencil"))
     true_dose = calculator.dose_on(phantom.ct)
     aim_mm = vector(centroid_mm(phantom.structures.find(PROSTATE)))
-    recording = acoustic.simulate_rf(
-        phantom.ct, true_dose, acoustic.RecordingSettings(Pose.transperineal(aim_mm), seed=settings.seed)
+    recording = simulate_rf(
+        phantom.ct, true_dose, RecordingSettings(Pose.transperineal(aim_mm), seed=settings.seed)
     )
     measured = acoustic.reconstruct_dose(phantom.ct, recording, acoustic.ReconstructionSettings())
     with stage("Saving"):

@@ -75,5 +75,6 @@ def require_prepared_from(
     differing += ["beams"] * ([beam.number for beam in beams.plan.beams] != list(prepared.beams))
     if differing:
         raise InputError(
-            f"The responses were prepared from other inputs; these differ: {', '.join(differing)}. Prepare them again."
+            f"The responses were prepared from other inputs; these differ: {', '.join(differing)}. "
+            "Prepare them again."
         )

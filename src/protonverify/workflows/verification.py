@@ -76,9 +76,9 @@ def _fit(prepared: Prepared, recording: Recording) -> DeliveryFit | str:
         or np.linalg.norm(fit.anatomy_offset_mm) > LARGEST_ANATOMY_OFFSET_MM
     ):
         return (
-            f"No delivery of this plan explains the RF: {worst[0]:.0%} of its long waves and {worst[1]:.0%} of its "
-            "short ones are left. Check that the RF, the order of its beams, the CT and the probe's pose belong "
-            "together. If they do, the delivery was far from the plan."
+            f"No delivery of this plan explains the RF: {worst[0]:.0%} of its long waves and "
+            f"{worst[1]:.0%} of its short ones are left. Check that the RF, the order of its beams, the CT "
+            "and the probe's pose belong together. If they do, the delivery was far from the plan."
         )
     return fit
 
@@ -168,8 +168,8 @@ def _not_checked(findings: dict[str, Any]) -> list[str]:
         )
     elif findings["output_relative_to"] == "sensitivity":
         notes.append(
-            f"Without a baseline the overall output is known to {INTERVAL_SPREADS * GRUENEISEN_SPREAD:.0%} at best: "
-            "it fails only if its whole interval is out of tolerance, and gamma leaves it out."
+            f"Without a baseline the overall output is known to {INTERVAL_SPREADS * GRUENEISEN_SPREAD:.0%} "
+            "at best: it fails only if its whole interval is out of tolerance, and gamma leaves it out."
         )
     return notes
 
@@ -198,9 +198,13 @@ def _verdict(findings: dict[str, Any], tolerances: Tolerances, at_limit: bool) -
                 checks.append(check)
             elif abs(check.error) - check.interval > check.tolerance:
                 beyond.append(check)
-    if failed := [str(one) for one in checks if abs(one.error) > one.tolerance] + list(map(str, beyond)):
-        limit = ["An error is at the limit of what was prepared, and may be larger."] * at_limit
-        return {"verdict": "fail", "reasons": failed + limit}
-    if unsure := [f"{one} That is too uncertain." for one in checks if one.interval > one.tolerance]:
-        return {"verdict": "inconclusive", "reasons": unsure}
-    return {"verdict": "pass", "reasons": []}
+    failed = [one for one in checks if abs(one.error) > one.tolerance] + beyond
+    unsure = [one for one in checks if one.interval > one.tolerance]
+    limit = ["An error is at the limit of what was prepared, and may be larger."] * at_limit
+    return {
+        "verdict": "fail" if failed else "inconclusive" if unsure else "pass",
+        "reasons": [*map(str, failed), *limit]
+        if failed
+        else [f"{one} That is too uncertain." for one in unsure],
+        "checks": [vars(one) | {"passed": one not in failed + unsure} for one in checks + beyond],
+    }

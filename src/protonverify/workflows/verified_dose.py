@@ -1,6 +1,6 @@
 """The dose of the delivery that `verify` found, beside the plan's."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,6 @@ from protonverify.core.structures import Structures
 from protonverify.core.volume import PROTON_RBE, Dose, DoseKind
 from protonverify.workflows.compare import Comparison, ComparisonSettings
 from protonverify.workflows.delivery import BeamDoses, Delivery
-from protonverify.workflows.verification import Tolerances
-
-
-@dataclass(frozen=True)
-class VerificationSettings:
-    tolerances: Tolerances = field(default_factory=Tolerances)
-    comparison: ComparisonSettings = field(default_factory=ComparisonSettings)
-    physical: bool = False  # otherwise RBE-weighted
 
 
 @dataclass(frozen=True, eq=False)

@@ -117,7 +117,7 @@ def _add_train(commands: Any) -> None:
     acoustic.option("--start-from", metavar="WEIGHTS", help="fine-tune these; 'shipped' takes the package's")
     probe(acoustic)
     tissues(acoustic)
-    acoustic.training(cases=110, steps=6000)
+    acoustic.training(cases=100, steps=5500)
     sct = Command(commands, "sct", "train:sct", "the three-view synthetic-CT model", "WEIGHTS")
     sct.option("--ct", type=Path, nargs="+", default=[], help="thorax CTs to scan, beside the phantoms")
     sct.training(cases=30, steps=10000)

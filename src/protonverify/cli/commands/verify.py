@@ -14,7 +14,7 @@ from protonverify.io.rf import read_rf, read_rfs
 from protonverify.io.volumes import read_ct
 from protonverify.workflows import preparation, verification
 from protonverify.workflows.compare import ComparisonSettings
-from protonverify.workflows.verified_dose import VerificationSettings, save_verification
+from protonverify.workflows.verification_report import VerificationSettings, save_verification
 
 
 def prepare(arguments: Namespace) -> dict[str, Any]:
