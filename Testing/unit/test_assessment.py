@@ -71,7 +71,7 @@ def test_probes_are_told_apart_by_lung_and_left_out_where_unseen_or_stopped():
     seen = WATER.with_values(filled(WATER.grid, lambda x, y, z: (abs(z) < 20) | (y > 0)) > 0)
     calibration = Calibration((-1000, 2000), (0, 3))
     found = radiography.radiograph(true, true.with_values(true.values + 50 * lung), seen, calibration).metrics
-    assert (found["lung"]["probes"], found["non_lung"]["probes"]) == (40 * 20, pytest.approx(50 * 20, abs=40))
+    assert (found["lung"]["probes"], found["non_lung"]["probes"]) == (40 * 14, pytest.approx(50 * 14, abs=30))
     assert found["stopped_percent"] == pytest.approx(10, abs=2)
     assert found["lung"]["mean_mm"] == pytest.approx(-2, abs=0.2)
     assert found["non_lung"]["mean_absolute_mm"] < 0.2

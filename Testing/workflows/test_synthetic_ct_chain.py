@@ -52,7 +52,8 @@ def test_dose_and_range_on_the_synthetic_ct_agree_with_the_truth(folder, record,
     record_property("gammas, d98_percent, ranges_mm", (gammas, 100 * (found_gy / true_gy - 1), ranges_mm))
     assert gammas[0] >= 97
     assert gammas[1] >= 94
-    assert all(error_mm <= papers_mm for error_mm, papers_mm in zip(ranges_mm, (1.8, 2.8), strict=False))
+    if name == "phase_50":  # for which the paper gives these
+        assert (np.array(ranges_mm) <= (1.8, 2.8)).all()
 
 
 @pytest.mark.usefixtures("metrics")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numba import prange
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy.ndimage import maximum_filter
 
 from protonverify.core.grid import Array, Grid
 from protonverify.core.sampling import as_floats, blur, resample, resample_averaging, resample_mask
@@ -56,7 +57,7 @@ class Radiograph:
 
 
 def radiograph(reference: Volume, evaluated: Volume, within: Volume, calibration: Calibration) -> Radiograph:
-    """Of two upright CTs. Probes are scored whose whole path through the body lies `within` the mask."""
+    """Of two upright CTs. A probe is scored if all the tissue that its spot crosses lies `within` the mask."""
     grid, seen = reference.grid, resample_mask(within, reference.grid)
     first, last = index_spans(seen)[2] + np.ceil(3 * SPOT_SIGMA_MM / grid.spacing_mm[2]) * np.array([-1, 1])
     slices = slice(max(int(first), 0), int(last) + 1)
@@ -74,7 +75,8 @@ def radiograph(reference: Volume, evaluated: Volume, within: Volume, calibration
         return resample(Volume(mask.max(axis=1, keepdims=True), flat), probes, None).values >= 0.5
 
     thicknesses_mm, body = [thickness_mm(reference), thickness_mm(evaluated)], body_mask(hu)
-    aimed = shadow(body) & ~shadow(body & ~seen)
+    spot = 1 + 2 * np.ceil(2 * SPOT_SIGMA_MM / np.array(probes.spacing_mm[::-1])).astype(int)
+    aimed = shadow(body) & ~maximum_filter(shadow(body & ~seen), spot)
     through = np.maximum(*(one.values for one in thicknesses_mm)) < _RANGE_MM - LEAST_RESIDUAL_MM
     errors_mm = np.full(probes.shape, np.nan, np.float32)
     curves = (depth_doses(one.values[:, 0])[(aimed & through)[:, 0]] for one in thicknesses_mm)

@@ -50,7 +50,7 @@ def save_adaptation(adapted: Adaptation, result: Result) -> None:
 
 
 def _title(name: str) -> str:
-    return {"average": "Average", "3d": "3D"}.get(name) or f"Phase {int(name[-2:])}%"
+    return {"average": "Average", "3d": "3D"}.get(name) or f"{int(name[-2:])}%"
 
 
 def _report(adapted: Adaptation, result: Result) -> Report:

@@ -19,6 +19,7 @@ from protonverify.workflows.reference import UNCERTAIN_MM, ImageAgreement
 from protonverify.workflows.variants import Scenarios
 
 ON_PLANNING_FILES = ("on_planning/reference_dose.nrrd", "on_planning/dose.nrrd")
+DOUBTED_FROM_HU = 100  # about twice the MAE of the synthetic-CT paper
 MENTIONED_FROM_PERCENT = 0.5
 
 
@@ -113,7 +114,13 @@ class Adaptation:
             for key, region in regions.items()
             if one[key] > MENTIONED_FROM_PERCENT
         ]
+        error_hu = self.recalculations["average"].images.metrics["sct"]["mae_hu"]
+        unlike = (
+            f"The synthetic CT differs from the {self.reference_name} by {error_hu:.0f} HU on average. "
+            "Check its position and CT numbers before trusting any dose here."
+        )
         return [
+            *[unlike] * (error_hu > DOUBTED_FROM_HU),
             *crossed,
             *self.assessor.warnings(self.judged.histograms),
             *(self.timing.warnings if self.timing else ()),

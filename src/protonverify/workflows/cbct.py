@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from protonverify.cbct.fdk import fdk
+from protonverify.cbct.field import scanned_field
 from protonverify.cbct.geometry import Geometry, Scan, axial_first, to_hu
 from protonverify.cbct.phase import phases_from_trace
 from protonverify.cbct.rooster import RTK_SCHEDULE, Schedule, rooster
@@ -154,8 +155,8 @@ class ScannedSeries:
             write_volume(folder / STILL_FILE, in_whole_hu(self.still))
 
     @classmethod
-    def read(cls, path: Path, registration: Path | None = None) -> "ScannedSeries":
-        """Any CBCT. One from a scanner has no field file, and is padded outside a circle."""
+    def read(cls, path: Path, registration: Path | None = None, is_cbct: bool = True) -> "ScannedSeries":
+        """Any CBCT or synthetic CT. One from elsewhere has no field file, and is padded outside the field."""
         stored = read_series_as_stored(path)
         if registration:
             stored = placed_by_registration(stored, registration).mapped(reoriented)
@@ -163,11 +164,7 @@ class ScannedSeries:
         if (path / FIELD_FILE).is_file():
             still = read_ct(path / STILL_FILE) if (path / STILL_FILE).is_file() else None
             return cls(series, read_volume(path / FIELD_FILE), still)
-        grid = stored.grid
-        x, y, _ = Grid.centred(grid.shape, grid.spacing_mm).coordinates_mm()
-        circle = np.broadcast_to(np.hypot(x, y) <= grid.extent_mm[:2].max() / 2, grid.shape)
-        padded = (stored.volumes[0].values[~circle] <= AIR_HU).mean() > 0.98
-        return cls(series, Volume(circle | (not padded), grid))
+        return cls(series, Volume(scanned_field(stored.volumes[0], is_cbct), stored.grid))
 
 
 def reconstruct_cbct(scan: Scan, prior: Prior, settings: ReconstructionSettings) -> ScannedSeries:

@@ -104,7 +104,7 @@ def adapt(arguments: Namespace) -> dict[str, Any]:
                 structures=arguments.day_structures and read_structures(arguments.day_structures),
                 scan=arguments.scan and read_scan(arguments.scan),
                 cbct=arguments.cbct and ScannedSeries.read(arguments.cbct, arguments.registration),
-                synthetic=arguments.sct and ScannedSeries.read(arguments.sct),
+                synthetic=arguments.sct and ScannedSeries.read(arguments.sct, is_cbct=False),
             ),
             Prior.read(arguments.planning, arguments.motion, arguments.alignment),
             plan,
