@@ -24,6 +24,11 @@ def test_each_pipeline_leaves_a_colour_figure(folder, pipeline):
     assert (abs(red - blue) > 0.3).mean() > 0.01
 
 
+def test_the_sct_demo_leaves_a_report_with_the_phantoms_organs(folder):
+    page = (folder / "sct" / "report.html").read_text("utf-8")
+    assert all(text in page for text in ("the true CT", "Lungs minus Tumour", "Accumulated dose"))
+
+
 def test_the_acoustic_demos_files_give_the_error_that_it_states(folder):
     stated = metrics_in(folder / "acoustic")["normalised_dose"]["rmse"]
     doses = (folder / "acoustic" / name for name in ("true_dose.nrrd", "dose.nrrd"))
