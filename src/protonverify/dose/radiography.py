@@ -57,7 +57,7 @@ class Radiograph:
 
 
 def radiograph(reference: Volume, evaluated: Volume, within: Volume, calibration: Calibration) -> Radiograph:
-    """Of two upright CTs. A probe is scored if all the tissue that its spot crosses lies `within` the mask."""
+    """Of two upright CTs. A probe is scored if all the tissue in its spot lies `within` the mask."""
     grid, seen = reference.grid, resample_mask(within, reference.grid)
     first, last = index_spans(seen)[2] + np.ceil(3 * SPOT_SIGMA_MM / grid.spacing_mm[2]) * np.array([-1, 1])
     slices = slice(max(int(first), 0), int(last) + 1)
