@@ -14,9 +14,8 @@ from protonverify_slicer.charts import add_charts, add_table, dvh_title
 from protonverify_slicer.logic import Logic, SharedParameters
 from protonverify_slicer.parameters import Reference, Setting, numbers_in
 from protonverify_slicer.records import (
-    add_prepared,
+    add_file,
     add_rf,
-    add_weights,
     export_file,
     export_rf,
     isocentre_mm,
@@ -38,7 +37,7 @@ from protonverify_slicer.volumes import (
 from protonverify_slicer.work import Work
 
 PREPARING_S = 30
-_STANDARD = {"chain": "standard", "engine": "fast", "dose_engine": "monte-carlo"}
+_STANDARD = {"chain": "standard", "iterations": 0, "engine": "fast", "dose_engine": "monte-carlo"}
 _PROBE_OPTIONS = ("pitch_mm", "frequency_khz", "bandwidth_percent", "high_pass_khz", "pulse_us")
 _TOLERANCES = ("shift_tolerance_mm", "range_tolerance_mm", "output_tolerance_percent")
 _ROWS = {
@@ -99,7 +98,6 @@ class AcousticParameters(SharedParameters):
     verification = Setting({})
     delivered_dose = Reference()
     checks = Reference()
-    report = Reference()
 
 
 class ProtonAcousticDoseLogic(Logic):
@@ -314,7 +312,10 @@ class ProtonAcousticDoseLogic(Logic):
         path = work.makes("prepared", "prepared.npz")
 
         def load(_: dict[str, Any], values: dict[str, Any]) -> None:
-            values.update(prepared=add_prepared(path), summary="The responses are prepared.")
+            values.update(
+                prepared=add_file(path, "Prepared responses", "prepared"),
+                summary="The responses are prepared.",
+            )
 
         work.add(["acoustic", "prepare"], {**options, "out": path}, PREPARING_S, load)
 
@@ -361,7 +362,7 @@ class ProtonAcousticDoseLogic(Logic):
     def _add_train(self, work: Work) -> None:
         """Fine-tunes the chosen or the shipped weights on this patient alone, for the panel's probe."""
         parameters = self.parameters
-        options = {
+        options: dict[str, Any] = {
             "start_from": work.file_if_any("weights") or "shipped",
             "tissues": work.file_if_any("tissues"),
         }
@@ -380,7 +381,7 @@ class ProtonAcousticDoseLogic(Logic):
             summary = (
                 f"The new weights have a dose RMSE of {card['validation_dose_rmse']:.3f} on held-out cases."
             )
-            values.update(weights=add_weights(path, "Fine-tuned weights"), summary=summary)
+            values.update(weights=add_file(path, "Fine-tuned weights", "weights"), summary=summary)
 
         work.add(words, {**options, "out": path}, 30 * options["cases"] + 0.4 * options["steps"], load)
 

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any, ClassVar
 
-from protonverify.core.errors import InputError
 from protonverify.core.volume import EXHALE_PHASE
 from protonverify.io.images import read_image
 from protonverify_slicer.display import show_as_ct, show_as_dose
@@ -14,7 +13,6 @@ from protonverify_slicer.reports import (
     add_checks,
     add_report,
     record_of,
-    save_report,
     unpack,
     verdict_summary,
 )
@@ -79,7 +77,6 @@ class SyntheticCTParameters(SharedParameters):
     range_error = Reference()
     contours = Reference("propagated contours", export_structures)
     checks = Reference()
-    report = Reference()
     summed_dose = Reference()
 
 
@@ -117,15 +114,6 @@ class SyntheticCT4DLogic(Logic):
     def record(self) -> dict[str, Any]:
         """The result.json of the latest report."""
         return record_of(self._report())
-
-    def save_report(self, folder: str | Path) -> Path:
-        """The latest, with its tables, into a new or empty folder. Returns the page."""
-        return save_report(self._report(), Path(folder))
-
-    def _report(self) -> Node:
-        if not self.parameters.report:
-            raise InputError("There is no report yet. Recalculate the dose first.")
-        return self.parameters.report
 
     def new_protocol(self) -> Node:
         """With the defaults, to fill in with the Texts module."""

@@ -232,7 +232,7 @@ def test_a_run_that_does_not_block_ends_by_itself_or_says_why_not(logic):
 def test_misspelt_parameters_and_scenes_from_later_versions_are_refused(logic):
     with pytest.raises(AttributeError, match="snr_db"):
         logic.parameters.snr = 20
-    with refused("choose from: fast, kwave"):
+    with refused("choose from: fast, kspace, kwave"):
         logic.parameters.engine = "rtk"
     logic.getParameterNode().SetAttribute("ProtonVerify.format_version", "2")
     with refused("later ProtonVerify"):

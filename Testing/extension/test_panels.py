@@ -79,7 +79,7 @@ def test_a_module_describes_itself_and_has_a_widget_for_every_setting(module, op
     assert (Path(module.__file__).parent / "Resources" / "Icons" / f"{name}.svg").is_file()
     panel = open_panel(getattr(module, f"{name}Widget"))
     settings = {name for name, one in panel.logic.parameters.declared().items() if hasattr(one, "default")}
-    assert settings - set(vars(panel.ui)) == {"metrics", "summary"}
+    assert settings - set(vars(panel.ui)) - {"verification"} == {"metrics", "summary"}
     assert panel.ui.advanced.collapsed
     assert panel.ui.preset.currentText.startswith("Standard")
     panel.ui.iterations.value = 7
@@ -105,19 +105,25 @@ def test_the_acoustic_panel(open_panel, tmp_path):
     dragged = pose_of(parameters.probe)
     cancel_during(panel, "Time reversal")
     ui.snr_db.value = 15
+    parameters.shift_mm = "0, 0, 3"
     press(panel, "applyButton")
     assert recording_of(parameters.rf).pose.centre_mm == pytest.approx(dragged.centre_mm)
     assert parameters.metrics["rmse_gy"] < 0.16
+    assert parameters.verification["shift_mm"] == pytest.approx((0, 0, 3), abs=0.7)
+    assert ui.status.text.startswith("Verdict: fail. The shift is")
+    assert "The shift is" in panel.logic.save_report(tmp_path / "report").read_text("utf-8")
     assert f"{parameters.metrics['gamma_pass_percent']:.1f}% pass" in ui.status.text
 
-    assert [layers_of_view(n)[1] for n in range(4)] == [
+    assert [layers_of_view(n)[1] for n in range(5)] == [
         parameters.dose,
         parameters.measured_dose,
+        parameters.delivered_dose,
         parameters.difference,
         parameters.gamma,
     ]
     assert view_node("vtkMRMLPlotViewNode", 0).GetPlotChartNode().GetTitle() == "DVH"
-    assert view_node("vtkMRMLTableViewNode", 2).GetTableNode().GetCellText(0, 0) == "Gamma pass, %"
+    assert view_node("vtkMRMLTableViewNode", 2).GetTableNode().GetCellText(0, 0) == "The shift"
+    assert parameters.table.GetCellText(0, 0) == "Gamma pass, %"
     study = ancestor_at(parameters.ct, "Study")
     assert study == ancestor_at(parameters.measured_dose, "Study") != 0
     assert parameters.measured_dose.GetAttribute("DicomRtImport.DoseVolume") == "1"
@@ -130,6 +136,7 @@ def test_the_acoustic_panel(open_panel, tmp_path):
     parameters = panel.logic.parameters
     assert (ui.snr_db.value, ui.start.currentText, ui.status.text) == (15, "Recorded RF", status)
     assert ui.rf.currentNode() is parameters.rf is not None
+    ui.verify.checked = False
     press(panel, "applyButton")
     assert parameters.measured_dose.GetName() == "Measured dose_1"
     assert np.abs(slicer.util.arrayFromVolume(parameters.measured_dose) - dose_gy).max() < 1e-3

@@ -120,3 +120,13 @@ def test_a_target_outside_the_ct_is_refused():
     target = Volume(ball(WATER.grid, 10), WATER.grid.shifted((0, 0, 85)))
     with refused("outside the CT"):
         make_plan(WATER, Structures({"CTV": target}), PlanSettings("CTV", (0,)))
+
+
+def test_gas_keeps_its_dose_on_a_grid_that_cuts_through_it():
+    ct = water_cube(100)
+    ct = ct.with_values(ct.values - 1000 * ball(ct.grid, 12))
+    whole, half = (
+        dose_of(spot_plan(110), ct, Grid.centred((20, 20, n), 2, (n - 20, 0, 0))) for n in (20, 10)
+    )
+    assert half.values == pytest.approx(whole.values[:, :, :10], rel=1e-3)
+    assert half.values[10, 10, -1] > 0.3 * half.values.max()

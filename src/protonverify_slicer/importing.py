@@ -16,12 +16,10 @@ from protonverify_slicer.identity import with_identity
 from protonverify_slicer.records import (
     add_beam_model,
     add_calibration,
+    add_file,
     add_plan,
-    add_prepared,
     add_rf,
     add_scan,
-    add_tissues,
-    add_weights,
 )
 from protonverify_slicer.scene import Node
 from protonverify_slicer.segmentations import add_segmentation
@@ -38,16 +36,16 @@ def import_file(path: Path) -> tuple[str, Node]:
     if path.suffix.lower() in (".txt", ".csv", ".tsv", ".bdl", ".dat"):
         widest = max(map(len, read_numbers(path)[0]), default=0)
         if widest == TISSUE_COLUMNS:
-            return "tissues", add_tissues(path)
+            return "tissues", add_file(path, path.stem, "tissues")
         if widest > 2:
             return "beam_model", add_beam_model(path)
         return "calibration", add_calibration(path)
     if path.is_dir() or (path.suffix.lower() != ".dcm" and (path.parent / SCAN_FILE).is_file()):
         return "scan", add_scan(path if path.is_dir() else path.parent, "Scan")
     if path.suffix.lower() == ".safetensors":
-        return "weights", add_weights(path, path.stem)
+        return "weights", add_file(path, path.stem, "weights")
     if path.suffix.lower() == ".npz":
-        return "prepared", add_prepared(path)
+        return "prepared", add_file(path, path.stem, "prepared")
     if path.suffix.lower() in (".h5", ".hdf5", ".mat", ".npy"):
         ensure_dependencies()
         return "rf", add_rf(path, path.stem)

@@ -19,6 +19,7 @@ from protonverify_slicer.importing import import_file, rt_files_in_database
 from protonverify_slicer.job import Job
 from protonverify_slicer.parameters import Parameters, Reference, References, Setting, numbers_in
 from protonverify_slicer.records import add_plan, export_calibration, export_file, export_plan
+from protonverify_slicer.reports import save_report
 from protonverify_slicer.scene import Node, filed
 from protonverify_slicer.segmentations import add_segmentation, export_structures
 from protonverify_slicer.volumes import add_volume, read_as_stored
@@ -55,6 +56,7 @@ class SharedParameters(Parameters):
     summary = Setting("")
     table = Reference()
     charts = References()
+    report = Reference()
 
 
 class Logic(ScriptedLoadableModuleLogic):
@@ -125,6 +127,15 @@ class Logic(ScriptedLoadableModuleLogic):
         """The calculated doses and synthetic CTs, for the planning system, into a new or empty folder."""
         self._export_folder = Path(folder).resolve()
         return self._start(["export"], blocking)
+
+    def save_report(self, folder: str | Path) -> Path:
+        """The latest, with its tables, into a new or empty folder. Returns the page."""
+        return save_report(self._report(), Path(folder))
+
+    def _report(self) -> Node:
+        if not self.parameters.report:
+            raise InputError("There is no report yet. Press Apply, with a plan.")
+        return self.parameters.report
 
     def cancel(self, *_: Any) -> None:
         if self.job and self.running:

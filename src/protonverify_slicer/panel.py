@@ -15,11 +15,11 @@ from slicer.ScriptedLoadableModule import ScriptedLoadableModuleWidget
 from protonverify.core.errors import InputError
 from protonverify_slicer.job import Job
 from protonverify_slicer.logic import Logic
-from protonverify_slicer.reports import save_report
 from protonverify_slicer.scene import KIND
 from protonverify_slicer.segmentations import segment_ids
 
-FILE_FILTER = "What can be imported (*.dcm *.h5 *.hdf5 scan.json *.txt *.csv *.bdl *.toml);;All files (*)"
+_IMPORTED = "*.dcm *.h5 *.hdf5 *.mat *.npy *.npz *.safetensors scan.json *.txt *.csv *.bdl *.toml"
+FILE_FILTER = f"What can be imported ({_IMPORTED});;All files (*)"
 # For each class of widget that holds a plain value: the property, and the signal of its change.
 _VALUES = {
     "QCheckBox": ("checked", "toggled(bool)"),
@@ -33,6 +33,8 @@ _KINDS = {
     "calibration": ("vtkMRMLTextNode", "calibration"),
     "protocol": ("vtkMRMLTextNode", "protocol"),
     "fractions": ("vtkMRMLTextNode", "fraction"),
+    **{name: ("vtkMRMLTextNode", name) for name in ("tissues", "weights", "prepared")},
+    "baseline": ("vtkMRMLScalarVolumeNode", "RF"),
     "rf": ("vtkMRMLScalarVolumeNode", "RF"),
     "scan": ("vtkMRMLScalarVolumeNode", "scan"),
 }
@@ -72,7 +74,6 @@ class Panel(ScriptedLoadableModuleWidget, slicer.util.VTKObservationMixin):
         self.connect(ui.cancelButton, "clicked()", self.logic.cancel)
         self.connect(ui.exportButton, "clicked()", self._export)
         self.connect(ui.reportButton, "clicked()", self._save_report)
-        ui.reportButton.visible = "report" in declared
         self.connect(ui.showButton, "clicked()", self.logic.show)
         for stage in self.logic.stages:
             self.connect(
@@ -181,7 +182,7 @@ class Panel(ScriptedLoadableModuleWidget, slicer.util.VTKObservationMixin):
             part.enabled = not running
         ui.cancelButton.enabled = ui.progress.visible = running
         ui.showButton.enabled = ui.exportButton.enabled = not running
-        ui.reportButton.enabled = not running and bool(getattr(self.logic.parameters, "report", None))
+        ui.reportButton.enabled = not running and bool(self.logic.parameters.report)
         if running:
             ui.progress.value = round(100 * job.share_done)
             ui.status.text = f"{job.stage}: {_time_left(job)}"
@@ -212,7 +213,7 @@ class Panel(ScriptedLoadableModuleWidget, slicer.util.VTKObservationMixin):
 
     def _save_report(self) -> None:
         if folder := self._new_folder("Save the report"):
-            page = save_report(self.logic.parameters.report, folder)
+            page = self.logic.save_report(folder)
             qt.QDesktopServices.openUrl(qt.QUrl.fromLocalFile(str(page)))
 
     def _export(self) -> None:

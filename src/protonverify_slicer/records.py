@@ -31,7 +31,7 @@ def _require_kind(node: Node, kind: str) -> None:
         raise InputError(f"'{node.GetName()}' is no {kind} from this module. Load one with Import.")
 
 
-def _add_file(path: Path, name: str, kind: str) -> Node:
+def add_file(path: Path, name: str, kind: str) -> Node:
     """The file itself, in base 64, so that nothing of it is lost."""
     node = add_node("vtkMRMLTextNode", name)
     node.SetAttribute(KIND, kind)
@@ -42,12 +42,12 @@ def _add_file(path: Path, name: str, kind: str) -> Node:
 
 def add_plan(path: Path, name: str) -> Node:
     patient = read_plan(path).patient
-    return with_identity(_add_file(path, name, "plan"), patient)
+    return with_identity(add_file(path, name, "plan"), patient)
 
 
 def add_beam_model(path: Path) -> Node:
     read_beam_model(path)
-    return _add_file(path, path.stem, "beam model")
+    return add_file(path, path.stem, "beam model")
 
 
 def add_calibration(path: Path) -> Node:
@@ -65,37 +65,25 @@ def export_calibration(node: Node, stem: Path) -> Path:
     return stem
 
 
-def _file_bytes(node: Node, kind: str = "plan") -> bytes:
+def file_bytes(node: Node, kind: str = "plan") -> bytes:
     _require_kind(node, kind)
     return base64.b64decode(node.GetText())
 
 
 def export_plan(node: Node, stem: Path) -> Path:
-    (path := stem.with_suffix(".dcm")).write_bytes(_file_bytes(node))
+    (path := stem.with_suffix(".dcm")).write_bytes(file_bytes(node))
     return path
 
 
 def isocentre_mm(plan: Node) -> Vector:
-    beams = pydicom.dcmread(BytesIO(_file_bytes(plan)), force=True).IonBeamSequence
+    beams = pydicom.dcmread(BytesIO(file_bytes(plan)), force=True).IonBeamSequence
     beam = next(filter(is_treatment, beams))
     return vector(list(beam.IonControlPointSequence[0].IsocenterPosition))
 
 
-def add_tissues(path: Path) -> Node:
-    return _add_file(path, path.stem, "tissues")
-
-
-def add_weights(path: Path, name: str) -> Node:
-    return _add_file(path, name, "weights")
-
-
-def add_prepared(path: Path) -> Node:
-    return _add_file(path, "Prepared responses", "prepared")
-
-
 def export_file(kind: str) -> Callable[[Node, Path], Path]:
     def export(node: Node, stem: Path) -> Path:
-        stem.write_bytes(_file_bytes(node, kind))
+        stem.write_bytes(file_bytes(node, kind))
         return stem
 
     return export

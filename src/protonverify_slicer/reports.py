@@ -8,7 +8,7 @@ from typing import Any
 
 from protonverify.io.output import new_folder
 from protonverify_slicer.charts import add_table
-from protonverify_slicer.records import _add_file, _file_bytes
+from protonverify_slicer.records import add_file, file_bytes
 from protonverify_slicer.scene import KIND, Node
 
 _PAGE, _RECORD = "report.html", "result.json"
@@ -20,12 +20,12 @@ def add_report(folder: Path, name: str, kind: str = "report") -> Node:
         for pattern in (_PAGE, _RECORD, "tables/*", "on_planning/*"):
             for file in folder.glob(pattern):
                 archive.write(file, file.relative_to(folder))
-    return _add_file(path, name, kind)
+    return add_file(path, name, kind)
 
 
 def _archive(node: Node) -> zipfile.ZipFile:
     kind = "report" if node.GetAttribute(KIND) == "report" else "fraction"
-    return zipfile.ZipFile(BytesIO(_file_bytes(node, kind)))
+    return zipfile.ZipFile(BytesIO(file_bytes(node, kind)))
 
 
 def unpack(node: Node, folder: Path) -> Path:

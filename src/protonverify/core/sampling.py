@@ -14,7 +14,7 @@ from protonverify.core.volume import Volume
 AnyVolume = TypeVar("AnyVolume", bound=Volume)
 
 
-def as_floats(values: Array) -> Array:
+def as_floats(values: ArrayLike) -> Array:
     return np.ascontiguousarray(values, np.float32)
 
 

@@ -80,6 +80,8 @@ def _covered(mask: Volume, grid: Grid) -> tuple[Array, Array]:
 
 def clear_outside_matter(dose: Dose, stopping_power: Volume) -> Dose:
     """But for the voxels next to the skin, without which interpolation would lower the dose in it."""
-    inside = fill_axial_holes(resample(stopping_power, dose.grid, None).values > MATTER_FROM)
-    dose.values[blur(inside, 0.5) == 0] = 0
+    # Over the whole patient: on a grid that cuts through them, gas would seem open to the outside.
+    whole = resample(stopping_power, stopping_power.grid.with_spacing(max(dose.grid.spacing_mm)), None)
+    near = whole.with_values(blur(fill_axial_holes(whole.values > MATTER_FROM), 0.5))
+    dose.values[resample(near, dose.grid, None).values == 0] = 0
     return dose

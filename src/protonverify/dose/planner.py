@@ -52,7 +52,7 @@ def plan_beams(
 
     position, no_spots = stopping_power.patient.position or "HFS", (np.empty(0),) * 3
     isocentre_mm = vector(np.round(centroid_mm(target), 1))
-    beams = []
+    beams: list[Beam] = []
     for angle in track("Planning", gantry_deg):
         beam = Beam(
             f"G{angle % 360:g}", angle % 360, 0.0, isocentre_mm, model.source_distance_mm, position, *no_spots

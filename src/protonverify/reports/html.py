@@ -24,6 +24,7 @@ class Verdict:
     passed: bool
     statement: str
     checks: Table | None = None
+    outcome: str = ""  # in place of "pass" or "review"
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Curves and flat maps, side by side."""
+"""Curves, flat maps and box plots, side by side."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -78,7 +78,21 @@ class FrontView:
         axes.figure.colorbar(image, ax=axes, location="bottom", label=self.unit, shrink=0.8, pad=0.03)
 
 
-def save_plots(path: Path, plots: Sequence[Plot | FrontView], columns: int, row_inches: float = 3.6) -> None:
+@dataclass(frozen=True, eq=False)
+class BoxPlot:
+    title: str
+    axis_title: str
+    groups: dict[str, list[float]]
+
+    def draw(self, axes: Axes) -> None:
+        axes.boxplot(list(self.groups.values()), tick_labels=list(self.groups), medianprops={"color": "C0"})
+        axes.set(title=self.title, xlabel=self.axis_title)
+        axes.grid(axis="y", color="0.9")
+
+
+def save_plots(
+    path: Path, plots: Sequence[Plot | FrontView | BoxPlot], columns: int, row_inches: float = 3.6
+) -> None:
     rows = -(-len(plots) // columns)
     with rc_context({"text.parse_math": False, "axes.titlesize": "medium"}):  # names may hold dollar signs
         figure = Figure((WIDTH_INCHES, rows * row_inches), layout="constrained")

@@ -305,7 +305,8 @@ def subjects(
 
 def run_study(studied: list[Subject], weights: Path) -> tuple[list[Row], list[Row]]:
     """The scores without the plan, and with it."""
-    reconstructed, verified = [], []
+    reconstructed: list[Row] = []
+    verified: list[Row] = []
     for n, subject in enumerate(track("Anatomies", studied)):
         verified += subject.verified(studied[n - 1].cases[0] if len(studied) > 1 else None)
         reconstructed += subject.reconstructed(weights)

@@ -8,9 +8,8 @@ import numpy as np
 
 from protonverify.io.results import Result
 from protonverify.io.tables import write_rows
-from protonverify.reports.box_plots import BoxPlot
 from protonverify.reports.html import Cell, Report, Table
-from protonverify.reports.plots import save_plots
+from protonverify.reports.plots import BoxPlot, save_plots
 from protonverify.workflows.report import save_report
 from protonverify.workflows.study import GAMMAS, USUAL_SNR_DB, Row
 
@@ -66,7 +65,7 @@ def _by_variant(rows: list[Row]) -> dict[str, dict[str, list[Row]]]:
 
 def _statistics(rows: list[Row], keys: Any) -> dict[str, dict[str, float]]:
     columns = {key: [row[key] for row in rows if key in row] for key in keys}
-    measures = {"mean": np.mean, "deviation": np.std, "least": np.min, "most": np.max}
+    measures: dict[str, Any] = {"mean": np.mean, "deviation": np.std, "least": np.min, "most": np.max}
     return {
         key: {name: float(of(values)) for name, of in measures.items()}
         for key, values in columns.items()

@@ -100,7 +100,7 @@ def train_cascade(
         for samples in validation
         for one in samples
     ]
-    card = settings.card(data, sources.phantoms) | stated
+    card: dict[str, Any] = settings.card(data, sources.phantoms) | stated
     card["training"] |= {
         "deliveries": sum(len(case["dose"]) for case in learning),
         "started_from": start and start[1],

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from protonverify.core.errors import require_between
-from protonverify.core.grid import Array, Grid, vector
+from protonverify.core.grid import Array, vector
 from protonverify.core.plan import Plan
 from protonverify.core.progress import track
 from protonverify.core.structures import Structures
 from protonverify.core.volume import PROTON_RBE, Dose, DoseKind, Volume
-from protonverify.dose.checks import require_calculable
-from protonverify.dose.matter import stopping_power_of, without_surroundings
+from protonverify.dose.matter import without_surroundings
 from protonverify.dose.paths import crossing_percent
 from protonverify.metrics.dvh import DoseVolumeHistogram
 from protonverify.workflows.dose import DoseCalculator
@@ -31,13 +30,8 @@ class PlanCalculator(DoseCalculator):
     def engine(self) -> dict[str, Any]:
         return super().engine | {"outline": self.outlined.with_role("outline")}
 
-    def dose_on(self, ct: Volume | None, grid: Grid | None = None) -> Dose:
-        return super().dose_on(ct and without_surroundings(ct, self.outlined), grid)
-
-    def _matter(self, ct: Volume) -> Volume:
-        return stopping_power_of(
-            without_surroundings(ct, self.outlined), self.site.calibration, self.structures
-        )
+    def matter_of(self, ct: Volume | None) -> Volume:
+        return super().matter_of(ct and without_surroundings(ct, self.outlined))
 
     def protons(self, plan: Plan) -> list[Array]:
         return [self._model.protons_in(beam, plan) for beam in plan.beams]
@@ -55,14 +49,12 @@ class PlanCalculator(DoseCalculator):
         return replace(dose, values=values, kind=DoseKind("rbe", "fraction", "gy"))
 
     def require_fit(self, ct: Volume) -> None:
-        matter = self._matter(ct)
+        self.matter_of(ct)
         self.protons(self.plan)
-        for beam in self.plan.beams:
-            require_calculable(beam, matter)
 
     def crossings(self, ct: Volume, regions: dict[str, Volume]) -> list[dict[str, float]]:
         """For each beam, the percent of its meterset that crosses each region."""
-        matter = self._matter(ct)
+        matter = self.matter_of(ct)
         return [
             {name: crossing_percent(beam, matter, region, self._model) for name, region in regions.items()}
             for beam in self.plan.beams
