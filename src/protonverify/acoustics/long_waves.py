@@ -6,16 +6,20 @@ That model is forty times cheaper than the full one, and errs less than tissue p
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import fft
+from scipy.ndimage import gaussian_filter1d
 
-from protonverify.acoustics.probe import Footprint, Probe
+from protonverify.acoustics.probe import Footprint, Pose, Probe
 from protonverify.acoustics.solver import BACKGROUND_SPEED_M_S, LONG_WAVES, WaveOperator
-from protonverify.acoustics.tissue import Medium
+from protonverify.acoustics.tissue import Medium, Tissue
 from protonverify.core.grid import Array
 from protonverify.core.operators import squared_norm
 from protonverify.core.sampling import as_floats
+from protonverify.core.volume import Volume
 
 HIGHEST_HZ = 210e3
+STRESSED_HZ = 160e3
 SIGNAL_RATE_HZ = 2.5e6
 GAIN_FLOOR = 0.01  # no probe's response is known well enough to divide out less
 LISTENING_DEPTHS = 1.1  # later echoes add little but what comes from outside the box
@@ -31,6 +35,7 @@ class Listener:
         listening_s = LISTENING_DEPTHS * probe.box_shape[0] * probe.voxel_mm / 1000 / BACKGROUND_SPEED_M_S
         samples = min(probe.samples, round(listening_s * probe.sampling_rate_hz))
         pitch_mm = max(probe.pitch_mm, 2 * probe.voxel_mm)
+        self.heard_with = probe
         self.probe = replace(
             probe,
             elements=tuple(int(count * probe.pitch_mm / pitch_mm + 1e-6) for count in probe.elements),
@@ -68,6 +73,11 @@ class Listener:
         """The [time, frequency] matrix that gives the signals' weighted spectra."""
         return as_floats((self._cosines * weights)[:, weights > 1e-2 * weights.max()])
 
+    def stressing(self, power: float) -> Array:
+        """A weighting for short waves, whose tissue edges show what the array cannot face."""
+        weights = (self.frequency_hz + 10e3) ** power * np.exp(-((self.frequency_hz / STRESSED_HZ) ** 2))
+        return self.weighting(weights / weights.max())
+
     def noise_energies(self, binned: Array, weighting: Array) -> Array:
         """[..., frequency]: what white noise adds to the spectra's energy, judged from where no signal is."""
         variance = np.square(binned @ self._noise_band).mean(axis=-1).sum(axis=-1, dtype=float)
@@ -79,6 +89,19 @@ class Listener:
         return squared_norm(binned @ self.to_signals @ flat) > 2 * self.noise_energies(binned, flat).sum()
 
 
+class Smoothing:
+    """A Gaussian filter that is its own transpose, and takes no longer for being wide."""
+
+    def __init__(self, shape: tuple[int, ...], sigma_voxels: ArrayLike) -> None:
+        pairs = zip(shape, np.ravel(sigma_voxels), strict=True)
+        self._matrices = [gaussian_filter1d(np.eye(count, dtype=np.float32), sigma) for count, sigma in pairs]
+        self.noise_gain = float(np.prod([np.linalg.norm(one[len(one) // 2]) for one in self._matrices]))
+
+    def __call__(self, values: Array) -> Array:
+        deeper, down, along = self._matrices
+        return (deeper @ (down @ values @ along).reshape(len(values), -1)).reshape(values.shape)
+
+
 class LongWaves:
     """forward: pressure [k, j, i] on the averaged medium's grid -> signals."""
 
@@ -87,6 +110,20 @@ class LongWaves:
         self.medium, self.listener = medium, listener
         # So small a grid is no faster on several threads.
         self._waves = WaveOperator(medium, probe or listener.probe, LONG_WAVES, threaded=False)
+
+    @classmethod
+    def in_ct(
+        cls,
+        ct: Volume,
+        listener: Listener,
+        pose: Pose,
+        tissues: tuple[Tissue, ...],
+        surroundings: bool = False,
+    ) -> "LongWaves":
+        fine, coarse = (
+            one.with_surroundings if surroundings else one for one in (listener.heard_with, listener.probe)
+        )
+        return cls(Medium.from_ct(ct, fine.box(pose), tissues).averaged(coarse.box(pose)), listener, coarse)
 
     def forward(self, pressure_pa: Array) -> Array:
         return self._waves.forward(pressure_pa) @ self.listener.to_signals

@@ -16,7 +16,7 @@ from scipy.stats import qmc
 
 from protonverify.acoustics.long_waves import Listener, LongWaves
 from protonverify.acoustics.probe import Pose, Probe
-from protonverify.acoustics.tissue import Medium, Tissue
+from protonverify.acoustics.tissue import Tissue, with_one_scaled
 from protonverify.core.grid import Array, Grid
 from protonverify.core.operators import squared_norm
 from protonverify.core.progress import track
@@ -83,16 +83,18 @@ def compute_responses(
     margin = (wide_box.shape[2] - box.shape[2]) // 2
     inside = np.s_[..., margin : margin + box.shape[2]]
 
-    def medium(changed: int = -1, speed: float = 1, grueneisen: float = 1) -> Medium:
-        table = tuple(one.scaled(speed, grueneisen) if n == changed else one for n, one in enumerate(tissues))
-        return Medium.from_ct(ct, probe.box(pose), table).averaged(box)
+    def changed_waves(n: int, **factors: float) -> LongWaves:
+        return LongWaves.in_ct(ct, listener, pose, with_one_scaled(tissues, n, **factors))
 
-    waves, band, indices = LongWaves(medium(), listener), fitted_band(listener), range(len(tissues))
-    wide_medium = Medium.from_ct(ct, probe.with_surroundings.box(pose), tissues).averaged(wide_box)
+    waves, band, indices = (
+        LongWaves.in_ct(ct, listener, pose, tissues),
+        fitted_band(listener),
+        range(len(tissues)),
+    )
     variants = [
-        *(LongWaves(medium(n, grueneisen=2), listener) for n in indices),
-        *(LongWaves(medium(n, speed=1 + SPEED_STEP), listener) for n in indices),
-        LongWaves(wide_medium, listener, listener.probe.with_surroundings),
+        *(changed_waves(n, grueneisen=2) for n in indices),
+        *(changed_waves(n, speed=1 + SPEED_STEP) for n in indices),
+        LongWaves.in_ct(ct, listener, pose, tissues, surroundings=True),
     ]
     steps = np.array([1] * len(tissues) + [SPEED_STEP] * len(tissues) + [1], np.float32)
 

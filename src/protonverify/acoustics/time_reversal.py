@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
 
 from protonverify.acoustics.alignment import Alignment
-from protonverify.acoustics.long_waves import NO_SIGNAL, LongWaves
+from protonverify.acoustics.long_waves import NO_SIGNAL, LongWaves, Smoothing
+from protonverify.acoustics.refinement import refined
 from protonverify.core.errors import InputError
 from protonverify.core.grid import Array, Grid
 from protonverify.core.operators import conjugate_gradient_steps, squared_norm
@@ -27,7 +27,6 @@ TISSUE_EDGES_FROM_HZ = 50e3
 DOSE_ITERATIONS = 7
 ALIGNING_ITERATIONS = 3
 DOSE_SMOOTHING_MM = (8.5, 7.0, 10.5)  # in array order
-STRESSED_HZ = 160e3
 DOSE_REACH_MM = 45.0  # from the box's middle, across the beams
 
 
@@ -65,22 +64,14 @@ class TimeReversal:
         self._held_back = np.minimum(0.2 + (self._deeper_mm - self._deeper_mm.min()) / NEAR_FIELD_MM, 1)
 
     def smooth_doses_gy(self) -> Array:
-        """An early one and the last. Short waves are stressed: edges show what the array cannot face."""
+        """An early one, and the last."""
         listener, medium = self._waves.listener, self._waves.medium
-        stress = (listener.frequency_hz + 10e3) ** 2 * np.exp(-((listener.frequency_hz / STRESSED_HZ) ** 2))
         envelope = self._held_back * np.exp(
             -(self._across_mm**2 + self._deeper_mm**2) / (2 * DOSE_REACH_MM**2)
         )
-        deeper, down, along = (
-            gaussian_filter1d(np.eye(count, dtype=np.float32), sigma_mm / listener.probe.voxel_mm)
-            for count, sigma_mm in zip(medium.grid.shape, DOSE_SMOOTHING_MM, strict=True)
-        )
-        operator = _Weighted(
-            self._waves,
-            lambda values: (deeper @ (down @ values @ along).reshape(len(values), -1)).reshape(values.shape),
-            as_floats(envelope * medium.pascal_per_gray),
-            listener.weighting(stress / stress.max()),
-        )
+        smoothing = Smoothing(medium.grid.shape, np.divide(DOSE_SMOOTHING_MM, listener.probe.voxel_mm))
+        gain = as_floats(envelope * medium.pascal_per_gray)
+        operator = _Weighted(self._waves, smoothing, gain, listener.stressing(2))
         unknown, recorded = np.zeros(medium.grid.shape, np.float32), self._signals @ operator.weighting
         residual, doses = recorded.copy(), []
         steps = conjugate_gradient_steps(operator, unknown, residual)
@@ -112,6 +103,13 @@ class TimeReversal:
             if left <= max(CONVERGED_RESIDUAL**2 * energy, NOISE_FLOOR_MARGIN * self._noise):
                 break
         return gain * unknown, shares
+
+    def refined(self, dose: Array, wide_waves: LongWaves, tissues_pa_gy: Array) -> tuple[Array, Array]:
+        """The dose bent to fit the recording, and each tissue's factor on its Grueneisen value."""
+        given = (dose, self._waves, wide_waves, tissues_pa_gy, self._recorded, self.alignment)
+        dose, factors, self.alignment = refined(*given)
+        self._signals = self.alignment.applied(self._recorded)
+        return dose, factors
 
     def fit(self, dose: Array) -> tuple[float, float]:
         """The factor on a dose that fits the RF best, and the two signals' correlation at high frequencies.

@@ -35,6 +35,10 @@ TISSUES = (
 SOURCE_SMOOTHING_VOXELS = 0.9  # the width of k-Wave's Blackman window
 
 
+def with_one_scaled(tissues: tuple[Tissue, ...], index: int, **factors: float) -> tuple[Tissue, ...]:
+    return tuple(one.scaled(**factors) if n == index else one for n, one in enumerate(tissues))
+
+
 @dataclass(frozen=True, eq=False)
 class Medium:
     """Maps on a grid with equal spacings."""

@@ -9,7 +9,7 @@ import numpy as np
 from protonverify.acoustics.long_waves import Listener, LongWaves
 from protonverify.acoustics.probe import Probe, Recording
 from protonverify.acoustics.time_reversal import MAX_ITERATIONS, MIN_ITERATIONS, TimeReversal
-from protonverify.acoustics.tissue import TISSUES, Medium, Tissue
+from protonverify.acoustics.tissue import TISSUES, Medium, Tissue, with_one_scaled
 from protonverify.core.errors import InputError, require_between
 from protonverify.core.grid import Array, Grid
 from protonverify.core.patient import same_patient
@@ -26,7 +26,7 @@ CHAINS = {"standard": MIN_ITERATIONS, "paper": MAX_ITERATIONS}  # and their iter
 
 @dataclass(frozen=True)
 class ReconstructionSettings:
-    chain: str = "standard"  # the paper's gives the cascade time reversal alone, and no smooth dose
+    chain: str = "standard"  # the paper's has no smooth dose before the cascade, and no refining after it
     iterations: int | None = None  # of time reversal, at most; by default the chain's
     tissues: tuple[Tissue, ...] = TISSUES
     physical: bool = False  # otherwise RBE-weighted
@@ -76,7 +76,7 @@ def reconstruct_dose(
     weights: Path | None = None,
     min_correlation: float = MIN_CORRELATION,
 ) -> AcousticDose:
-    """Time reversal, then the cascade. The dose's scale is the one whose RF fits the recording best."""
+    """Time reversal, the cascade, and refining. The scale is the one whose RF fits the recording best."""
     from protonverify.networks.cascade import Cascade  # torch is slow to load
     from protonverify.networks.weights import load_weights
 
@@ -89,14 +89,24 @@ def reconstruct_dose(
         )
     box, listener = probe.box(pose), Listener(probe)
     require_inside_ct(ct, box)
-    medium = Medium.from_ct(ct, box, settings.tissues)
-    coarse, binned = medium.averaged(listener.probe.box(pose)), listener.binned(recording.summed.rf[0])
+    tissues, binned = settings.tissues, listener.binned(recording.summed.rf[0])
+    waves = LongWaves.in_ct(ct, listener, pose, tissues)
+    coarse = waves.medium
     loudest = float(np.abs(binned).max()) or 1
-    reversal = TimeReversal(LongWaves(coarse, listener), binned / loudest)
+    reversal = TimeReversal(waves, binned / loudest)
     smooth = reversal.smooth_doses_gy() * (settings.chain != "paper")
     reversed_pa, residuals = reversal.pressure_pa(settings.iterations or CHAINS[settings.chain])
     with stage("Cascade"):
         pressure, shape = cascade.predict(np.array([reversed_pa, coarse.pascal_per_gray, *smooth]))
+    in_tissue = pressure / coarse.pascal_per_gray  # whose edges are sharper than the network's voxels
+    if settings.chain != "paper":
+        doubled = (with_one_scaled(tissues, n, grueneisen=2) for n in range(len(tissues)))
+        media = [Medium.from_ct(ct, box, one).averaged(coarse.grid) for one in doubled]
+        parts_pa_gy = np.array([one.pascal_per_gray - coarse.pascal_per_gray for one in media])
+        shape, factors = reversal.refined(
+            shape, LongWaves.in_ct(ct, listener, pose, tissues, True), parts_pa_gy
+        )
+        in_tissue, tissues = shape, tuple(one.scaled(1, by) for one, by in zip(tissues, factors, strict=True))
     with stage("Checking the dose against the RF"):
         factor, correlation = reversal.fit(shape)
     if not correlation >= min_correlation:
@@ -107,7 +117,7 @@ def reconstruct_dose(
 
     map_error_mm = reversal.alignment.map_error_mm @ pose.axes
 
-    def refined(values: Array) -> Array:
+    def in_box(values: Array) -> Array:
         return resample(Volume(values, coarse.grid.shifted(map_error_mm)), box, None).values
 
     if recording.sensitivity_per_pa:
@@ -115,13 +125,12 @@ def reconstruct_dose(
         weighting = 1 if settings.physical else PROTON_RBE
         kind = DoseKind("physical" if settings.physical else "rbe", scale="gy")
     else:
-        gy, weighting, kind = 1 / float(refined(shape).max()), 1, DoseKind(scale="relative")
+        gy, weighting, kind = 1 / float(in_box(shape).max()), 1, DoseKind(scale="relative")
 
     def as_dose(values: Array) -> Dose:
-        return Dose(refined(values) * np.float32(gy * weighting), box, patient, kind, measured=box)
+        return Dose(in_box(values) * np.float32(gy * weighting), box, patient, kind, measured=box)
 
-    # The tissues' edges are sharper than the network's voxels.
-    edges = Medium.from_ct(ct.shifted(map_error_mm), box, settings.tissues).pascal_per_gray
+    edges = Medium.from_ct(ct.shifted(map_error_mm), box, tissues).pascal_per_gray
     metrics = {
         "dose_scale": kind.scale,
         "time_reversal_residuals": residuals,
@@ -130,7 +139,7 @@ def reconstruct_dose(
     }
     return AcousticDose(
         as_dose(shape),
-        Volume(refined(pressure / coarse.pascal_per_gray) * edges * np.float32(gy), box, patient),
+        Volume(in_box(in_tissue) * edges * np.float32(gy), box, patient),
         as_dose(reversed_pa.clip(0) / coarse.pascal_per_gray / np.float32(factor or 1)),
         metrics,
         card,
