@@ -87,7 +87,7 @@ def plain_leapfrog(fields, medium, damping, shape, viscosity, sensors, steps):
 
 @pytest.mark.parametrize("threaded", [True, False])
 def test_the_kernel_equals_its_numpy_twin(threaded):
-    rng, shape, steps = np.random.default_rng(0), np.array([45, 13, 48]), 11
+    rng, shape, steps = np.random.default_rng(0), np.array([75, 13, 48]), 11
     fields, medium = aligned_zeros(8, shape.prod()), aligned_zeros(3, shape.prod())
     fields[:2].reshape(2, *shape)[:, 6:-6] = rng.standard_normal(shape - (12, 0, 0))
     medium[:] = rng.uniform((1, 0.1, 0), (2, 0.2, 0.02), (shape.prod(), 3)).T
@@ -103,7 +103,7 @@ def test_the_kernel_equals_its_numpy_twin(threaded):
         damping,
         shape,
         0.7,
-        np.full(steps, 39),
+        np.full(steps, 69),
         sensors,
         traces,
         False,

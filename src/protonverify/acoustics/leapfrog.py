@@ -19,7 +19,7 @@ from protonverify.core.simd import LANES, helper, inlined, kernel, load, signed,
 Stencil: TypeAlias = tuple[np.float32, ...]  # numba compiles each length apart, and so unrolls its loops
 
 STEPS_PER_SWEEP = 4
-PLANES_PER_BLOCK = 8
+PLANES_PER_BLOCK = 24  # fewer would fit a faster cache, but wake the threads too often
 BANDS = 8  # pieces of each plane, shared out among threads
 
 
