@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from protonverify.acoustics.long_waves import SIGNAL_RATE_HZ, Listener
+from protonverify.acoustics.probe import Footprint, interpolation
 from protonverify.acoustics.solver import BACKGROUND_SPEED_M_S
 from protonverify.core.grid import Array, Grid
 from protonverify.core.operators import squared_norm
@@ -52,9 +53,13 @@ class Alignment:
     def applied(self, signals: Array) -> Array:
         grid, (along, down, deeper, slope_along, slope_down, stretch) = self._grid, self.values.tolist()
         depth, x, y = grid.coordinates_mm()
-        moved = depth * (1 + stretch) + deeper + slope_along * x + slope_down * y, x + along, y + down
-        points_mm = np.stack(np.broadcast_arrays(*moved), axis=-1)
-        return sample_points(Volume(signals.reshape(grid.shape), grid), points_mm, None).reshape(
+        rows, columns = (
+            interpolation(np.arange(count) + shift_mm / self.listener.probe.pitch_mm, count)
+            for count, shift_mm in zip(grid.shape, (down, along), strict=False)
+        )
+        shifted = Volume(Footprint((), rows, columns).forward(signals).reshape(grid.shape), grid)
+        later = depth * (1 + stretch) + deeper + slope_along * x + slope_down * y
+        return sample_points(shifted, np.stack(np.broadcast_arrays(later, x, y), axis=-1), None).reshape(
             signals.shape
         )
 

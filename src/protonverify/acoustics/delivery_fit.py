@@ -15,6 +15,7 @@ from protonverify.core.grid import Array
 ROUNDS = 4  # of aligning the signals and weighting their frequencies anew
 FIRST_ROUND_HZ = 50e3  # such long waves have no false minimum
 GRUENEISEN_SPREAD = 0.1
+GRUENEISEN_DRIFT = 0.01  # from one fraction to another
 SPEED_SPREAD = 0.01
 MAP_SPREAD_MM = 0.25  # of the tissue edges against which the dose is placed
 LEAST_MISFIT = 0.02  # of each frequency, however well it happens to fit
@@ -37,13 +38,14 @@ class DeliveryFit:
     output_covariance: Array
     misfits: Array  # [frame, band]: what neither the model nor noise explains, as a share of the signal
     anatomy_offset_mm: Array  # LPS: where the tissue edges are heard, from where the CT has them
+    grueneisen_errors: Array  # of each tissue, against their mean
     at_limit: bool  # the error may be larger than found
 
 
 class _Unknowns:
     """Names for the parts of one vector, with its prior and its bounds."""
 
-    def __init__(self, responses: Responses, beam_axes: Array) -> None:
+    def __init__(self, responses: Responses, beam_axes: Array, baseline: DeliveryFit | None) -> None:
         self.responses, self._across = responses, beam_axes[:, :2]
         _, singular, directions = np.linalg.svd(self._across.reshape(-1, 3))
         seen = np.count_nonzero(singular > LEAST_SINGULAR_VALUE)
@@ -66,6 +68,9 @@ class _Unknowns:
             name: slice(end - count, end) for name, count, end in zip(parts, counts, ends, strict=True)
         }
         self._spreads[self.at["alignment"]] = USUAL_SIZES
+        if baseline:
+            self.expected[self.at["grueneisen"]] = baseline.grueneisen_errors
+            self._spreads[self.at["grueneisen"]] = GRUENEISEN_DRIFT
 
     def errors(self, values: Array, beam: int) -> Array:
         shift_mm = values[self.at["shift"]] @ self.seen
@@ -88,10 +93,15 @@ class _Unknowns:
 
 
 def fit_delivery(
-    responses: Responses, beam_axes: Array, listener: Listener, pose: Pose, binned_pa: Array
+    responses: Responses,
+    beam_axes: Array,
+    listener: Listener,
+    pose: Pose,
+    binned_pa: Array,
+    baseline: DeliveryFit | None = None,
 ) -> DeliveryFit:
     """`binned_pa` has a frame for each beam, or one for all; `beam_axes` are those of `Beam.axes`."""
-    unknowns, band, count = _Unknowns(responses, beam_axes), fitted_band(listener), len(beam_axes)
+    unknowns, band, count = _Unknowns(responses, beam_axes, baseline), fitted_band(listener), len(beam_axes)
     frames = [[n] for n in range(count)] if len(binned_pa) == count else [list(range(count))]
     models = [
         responses.spectra[beams[0] : beams[-1] + 1].reshape(-1, *responses.spectra.shape[2:])
@@ -181,5 +191,6 @@ def _summary(
         covariance[at["output"], at["output"]],
         misfits,
         alignment.offset_mm @ pose.axes,
+        values[at["grueneisen"]],
         bool((np.abs(values) > 0.98 * unknowns.limits).any()),
     )

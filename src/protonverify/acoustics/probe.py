@@ -106,11 +106,10 @@ class Probe:
     def footprint(self) -> Footprint:
         windows, weights = [], []
         for offsets_mm, voxels in zip(self.offsets_mm, self.box_shape[1:], strict=True):
-            apart = (offsets_mm / self.voxel_mm + (voxels - 1) / 2)[:, None] - np.arange(voxels)
-            lanczos = np.round(np.sinc(apart) * np.sinc(np.clip(apart / _SINC_LOBES, -1, 1)), 6)
+            lanczos = interpolation(offsets_mm / self.voxel_mm + (voxels - 1) / 2, voxels)
             first, last = np.flatnonzero(lanczos.any(axis=0))[[0, -1]]
             windows.append(slice(first, last + 1))
-            weights.append((lanczos / lanczos.sum(axis=1, keepdims=True))[:, windows[-1]].astype(np.float32))
+            weights.append(lanczos[:, windows[-1]])
         return Footprint(tuple(windows), *weights)
 
     def box(self, pose: Pose) -> Grid:
@@ -138,6 +137,13 @@ class Footprint:
 
     def adjoint(self, traces: Array) -> Array:
         return _mapped(traces, self.down.T, self.along.T)
+
+
+def interpolation(positions: Array, count: int) -> Array:
+    """The [position, sample] weights of a windowed sinc, which unlike a straight line weakens no wave."""
+    apart = np.clip(positions, 0, count - 1)[:, None] - np.arange(count)
+    lanczos = np.round(np.sinc(apart) * np.sinc(np.clip(apart / _SINC_LOBES, -1, 1)), 6)
+    return (lanczos / lanczos.sum(axis=1, keepdims=True)).astype(np.float32)
 
 
 def _mapped(traces: Array, down: Array, along: Array) -> Array:

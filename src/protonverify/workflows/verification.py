@@ -55,7 +55,7 @@ def require_of_beams(recording: Recording, numbers: list[int], patient: Patient)
         )
 
 
-def _fit(prepared: Prepared, recording: Recording) -> DeliveryFit | str:
+def _fit(prepared: Prepared, recording: Recording, baseline: DeliveryFit | None = None) -> DeliveryFit | str:
     """Or why there is none."""
     require_of_beams(recording, list(prepared.beams), prepared.patient)
     listener = Listener(recording.probe)
@@ -69,7 +69,7 @@ def _fit(prepared: Prepared, recording: Recording) -> DeliveryFit | str:
     )
     if not listener.hears(binned_pa):
         return NO_SIGNAL
-    fit = fit_delivery(prepared.responses, prepared.beam_axes, listener, prepared.pose, binned_pa)
+    fit = fit_delivery(prepared.responses, prepared.beam_axes, listener, prepared.pose, binned_pa, baseline)
     worst = fit.misfits.max(axis=0)
     if (
         not (worst <= LARGEST_MISFITS).all()
@@ -91,9 +91,10 @@ def verify(
     `baseline` is a fraction that is taken to have had the planned output.
     """
     with stage("Fitting the delivery"):
-        fit, usual = _fit(prepared, recording), baseline and _fit(prepared, baseline)
-    if isinstance(usual, str):
-        raise InputError(f"The baseline cannot be used. {usual}")
+        usual = baseline and _fit(prepared, baseline)
+        if isinstance(usual, str):
+            raise InputError(f"The baseline cannot be used. {usual}")
+        fit = _fit(prepared, recording, usual)
     if baseline and bool(baseline.sensitivity_per_pa) != bool(recording.sensitivity_per_pa):
         raise InputError(
             "Only one of the RF and its baseline states the probe's sensitivity. State both or neither."
