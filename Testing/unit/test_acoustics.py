@@ -91,8 +91,8 @@ def test_the_kernel_equals_its_numpy_twin(threaded):
     fields, medium = aligned_zeros(8, shape.prod()), aligned_zeros(3, shape.prod())
     fields[:2].reshape(2, *shape)[:, 6:-6] = rng.standard_normal(shape - (12, 0, 0))
     medium[:] = rng.uniform((1, 0.1, 0), (2, 0.2, 0.02), (shape.prod(), 3)).T
-    damping = np.ones((2, 3, 48), np.float32)
-    damping[:, :, :9] = damping[:, :, -4:] = 0.9
+    damping = np.ones((2, 3, 75), np.float32)
+    damping[:, :, :9] = damping[:, :, 44:] = 0.9
     sensors = 12 * shape[1] * shape[2] + np.arange(shape[1] * shape[2])
     expected = plain_leapfrog(fields.copy(), medium, damping, shape, 0.7, sensors, steps)
     traces = np.empty((steps, len(sensors)), np.float32)

@@ -114,6 +114,10 @@ def test_summed_rf_shows_the_same_errors(judge, folder):
     assert each(found, "range_error_percent") == pytest.approx(RANGE_PERCENT, abs=1)
 
 
+def test_a_right_delivery_passes_with_summed_rf_and_a_baseline(judge, right):
+    assert judge(right.summed, replace(right.summed, rf=1.02 * right.summed.rf))["verdict"] == "pass"
+
+
 def test_frames_are_matched_to_beams_by_number(judge, right):
     assert judge(replace(right, rf=right.rf[::-1], beams=(2, 1)))["verdict"] == "pass"
     with refused("the plan's are"):

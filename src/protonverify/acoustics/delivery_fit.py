@@ -22,6 +22,7 @@ LEAST_MISFIT = 0.02  # of each frequency, however well it happens to fit
 INDEPENDENT_FROM_HZ = 40e3  # below this the whole array hears about one value at each frequency
 RANGE_SPREAD_PERCENT = 0.22  # of the modes and the dose engine, which no misfit shows
 BANDS_HZ = (0, 40e3, 130e3)  # the dose's own shape, and the tissue edges within it
+NOISE_MARGIN = 1.1  # where a band holds little but noise, that noise's own scatter must not count as misfit
 LEAST_SINGULAR_VALUE = 0.3  # beams within some 15 degrees of one line leave the shift along it unseen
 
 
@@ -158,7 +159,8 @@ def fit_delivery(
 
     _, spectra, misfits = spectra_and_misfits()
     in_band = (np.digitize(frequency_hz, BANDS_HZ) == np.arange(1, len(BANDS_HZ))[:, None]).T
-    heard, left = ((np.square(one).sum(axis=1) - noise) @ in_band for one in (spectra, misfits))
+    heard = (np.square(spectra).sum(axis=1) - noise) @ in_band
+    left = (np.square(misfits).sum(axis=1) - NOISE_MARGIN * noise) @ in_band
     # A beam that is off leaves only noise in its frame, so that is held against the loudest frame.
     shares = np.sqrt(left.clip(0) / np.maximum(heard, 0.3 * heard.max(axis=0)).clip(1e-30))
     covariance = np.linalg.inv(solution.jac.T @ solution.jac)

@@ -105,7 +105,8 @@ def verify(
     mean = float(fit.outputs.mean())
     if usual:
         scale, unit = "baseline", float(usual.outputs.mean())
-        shared = np.sqrt(DAY_TO_DAY_SPREAD**2 + usual.output_covariance.mean() / unit**2)
+        # The baseline is as uncertain as today's fit; what its tissues add is common to both.
+        shared = np.sqrt(DAY_TO_DAY_SPREAD**2 + fit.output_covariance.mean() / mean**2)
     else:
         scale, unit = ("sensitivity", 1.0) if recording.sensitivity_per_pa else ("relative", mean)
         shared = GRUENEISEN_SPREAD
@@ -140,7 +141,17 @@ def verify(
         "anatomy_offset_mm": fit.anatomy_offset_mm.tolist(),
         "unexplained_percent": (100 * fit.misfits.max(axis=0)).tolist(),
     }
-    return _verdict(findings, tolerances, fit.at_limit) | findings | {"not_checked": _not_checked(findings)}
+    overall_percent = (
+        100 * INTERVAL_SPREADS * np.sqrt(fit.output_covariance.mean() + (shared * mean) ** 2) / unit
+    )
+    overall = _Check(
+        "The overall output", 100 * (mean / unit - 1), float(overall_percent), tolerances.output_percent, "%"
+    )
+    return (
+        _verdict(findings, overall, tolerances, fit.at_limit)
+        | findings
+        | {"not_checked": _not_checked(findings)}
+    )
 
 
 def _range(fit: DeliveryFit, beam: int, range_mm: float) -> dict[str, float | None]:
@@ -175,12 +186,16 @@ def _not_checked(findings: dict[str, Any]) -> list[str]:
     return notes
 
 
-def _verdict(findings: dict[str, Any], tolerances: Tolerances, at_limit: bool) -> dict[str, Any]:
+def _verdict(
+    findings: dict[str, Any], overall: _Check, tolerances: Tolerances, at_limit: bool
+) -> dict[str, Any]:
     shift_mm, interval_mm = (
         np.linalg.norm(findings["shift_mm"]),
         max(filter(None, findings["shift_interval_mm"])),
     )
     checks, beyond = [_Check("The shift", float(shift_mm), interval_mm, tolerances.shift_mm, "mm")], []
+    with_baseline = findings["output_relative_to"] == "baseline"
+    checks += [overall] * with_baseline
     for beam in findings["beams"]:
         name = f"beam '{beam['name']}'"
         if beam["range_error_mm"] is not None:
@@ -195,9 +210,10 @@ def _verdict(findings: dict[str, Any], tolerances: Tolerances, at_limit: bool) -
             check = _Check(
                 title, 100 * (beam[key] - 1), 100 * beam[f"{key}_interval"], tolerances.output_percent, "%"
             )
-            if key == "balance" or findings["output_relative_to"] == "baseline":
+            # A beam's own output can fail, but how sure it is follows from the overall one and the balance.
+            if key == "balance":
                 checks.append(check)
-            elif abs(check.error) - check.interval > check.tolerance:
+            elif abs(check.error) - check.interval * (not with_baseline) > check.tolerance:
                 beyond.append(check)
     failed = [one for one in checks if abs(one.error) > one.tolerance] + beyond
     unsure = [one for one in checks if one.interval > one.tolerance]
