@@ -91,7 +91,7 @@ def verify(
     `baseline` is a fraction that is taken to have had the planned output.
     """
     with stage("Fitting the delivery"):
-        usual = baseline and _fit(prepared, baseline)
+        usual = _fit(prepared, baseline) if baseline else None
         if isinstance(usual, str):
             raise InputError(f"The baseline cannot be used. {usual}")
         fit = _fit(prepared, recording, usual)
