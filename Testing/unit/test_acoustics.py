@@ -196,8 +196,8 @@ def test_time_reversal_improves_with_iterations_and_a_smooth_dose_more(waves, bi
 
 
 def test_only_the_true_anatomy_explains_the_rf(waves, binned):
-    assert TimeReversal(waves, binned).fit(COARSE_DOSE.values / 3) == pytest.approx((3, 1), rel=0.04)
-    assert TimeReversal(waves, heard(marbled((0, 0, 6)))).fit(COARSE_DOSE.values)[1] < 0.5
+    assert TimeReversal(waves, binned).fit(COARSE_DOSE.values / 3, waves) == pytest.approx((3, 1), rel=0.04)
+    assert TimeReversal(waves, heard(marbled((0, 0, 6)))).fit(COARSE_DOSE.values, waves)[1] < 0.5
 
 
 def test_noise_alone_is_refused(waves, binned):

@@ -128,5 +128,12 @@ class LongWaves:
     def forward(self, pressure_pa: Array) -> Array:
         return self._waves.forward(pressure_pa) @ self.listener.to_signals
 
+    def of_continued(self, dose_gy: Array) -> Array:
+        """The signals of a dose in the probe's own box, which goes on unchanged into these surroundings."""
+        margin = (self.medium.grid.shape[2] - dose_gy.shape[2]) // 2
+        return self.forward(
+            self.medium.wave_source_pa(np.pad(dose_gy, ((0, 0), (0, 0), (margin, margin)), "edge"))
+        )
+
     def adjoint(self, signals: Array) -> Array:
         return self._waves.adjoint(signals @ self.listener.to_signals.T)

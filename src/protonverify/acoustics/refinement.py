@@ -57,6 +57,14 @@ class _Bending:
         return unknown
 
 
+def scale_and_share(inside: Array, beside: Array, recorded: Array) -> tuple[float, float]:
+    """recorded = scale (inside + share beside). The surroundings sound in a patient, but not in the paper."""
+    (scale, beside_scale), _ = optimize.nnls(
+        np.column_stack([inside.ravel(), beside.ravel()]), recorded.ravel()
+    )
+    return float(scale), float(beside_scale / scale) if scale else 0.0
+
+
 def refined(
     dose: Array,
     waves: LongWaves,
@@ -67,29 +75,25 @@ def refined(
 ) -> tuple[Array, Array, Alignment]:
     """The dose at about its own scale, each tissue's factor on Grueneisen's value, and a better alignment.
 
-    `tissues_pa_gy` is each tissue's part of rho Gamma. `wide_waves` has the surroundings, into which the dose
-    is continued: they sound in a patient, but not in the paper's simulation, so their share is fitted.
+    `tissues_pa_gy` is each tissue's part of rho Gamma. `wide_waves` has the surroundings.
     """
     listener, voxel_mm = waves.listener, waves.listener.probe.voxel_mm
     weighting, factors = listener.stressing(STRESS), np.ones(len(tissues_pa_gy), np.float32)
     smoothings = [Smoothing(dose.shape, np.divide(width_mm, voxel_mm)) for _, width_mm in FIELDS]
-    margin = (wide_waves.medium.grid.shape[2] - dose.shape[2]) // 2
-    continued = np.pad(dose, ((0, 0), (0, 0), (margin, margin)), "edge")
-    beside = wide_waves.forward(wide_waves.medium.wave_source_pa(continued)) @ weighting
+    beside = wide_waves.of_continued(dose) @ weighting
     for turn in track("Refining the dose", range(ROUNDS)):
         pascal_per_gray = np.tensordot(factors, tissues_pa_gy, 1)
         inside = waves.forward(pascal_per_gray * dose) @ weighting
         beside -= inside * (turn == 0)
-        columns = np.column_stack([inside.ravel(), beside.ravel()])
-        (scale, beside_scale), _ = optimize.nnls(columns, (alignment.applied(signals) @ weighting).ravel())
+        scale, beside_share = scale_and_share(inside, beside, alignment.applied(signals) @ weighting)
         if not scale:
             break
-        predicted = inside + np.float32(beside_scale / scale) * beside
+        predicted = inside + beside_share * beside
         alignment = alignment.improved(signals, predicted, weighting)
         gains = as_floats([*np.gradient(dose, voxel_mm), dose]) * pascal_per_gray
         bending = _Bending(waves, weighting, smoothings, gains, tissues_pa_gy * dose)
         unknown = np.zeros((len(FIELDS) + 1, *dose.shape), np.float32)
-        residual = alignment.applied(signals) @ weighting / np.float32(scale) - predicted
+        residual = alignment.applied(signals) @ weighting / scale - predicted
         deque(islice(conjugate_gradient_steps(bending, unknown, residual), STEPS))
         *shifts_mm, gain = bending.fields(unknown)
         moved = np.indices(dose.shape) + np.divide(shifts_mm, voxel_mm)

@@ -11,7 +11,7 @@ import numpy as np
 
 from protonverify.acoustics.alignment import Alignment
 from protonverify.acoustics.long_waves import NO_SIGNAL, LongWaves, Smoothing
-from protonverify.acoustics.refinement import refined
+from protonverify.acoustics.refinement import refined, scale_and_share
 from protonverify.core.errors import InputError
 from protonverify.core.grid import Array, Grid
 from protonverify.core.operators import conjugate_gradient_steps, squared_norm
@@ -111,13 +111,15 @@ class TimeReversal:
         self._signals = self.alignment.applied(self._recorded)
         return dose, factors
 
-    def fit(self, dose: Array) -> tuple[float, float]:
+    def fit(self, dose: Array, wide_waves: LongWaves) -> tuple[float, float]:
         """The factor on a dose that fits the RF best, and the two signals' correlation at high frequencies.
 
         Low frequencies fit in almost any anatomy. The high ones come from the edges of tissues, and fit only
         if those are where the CT and the probe's pose say.
         """
         listener, signals = self._waves.listener, self._waves.forward(self._waves.medium.wave_source_pa(dose))
+        beside, stress = wide_waves.of_continued(dose) - signals, listener.stressing(1)
+        signals += scale_and_share(signals @ stress, beside @ stress, self._signals @ stress)[1] * beside
         factor = np.vdot(signals, self._signals) / max(squared_norm(signals), 1e-30)
         edges = listener.weighting(1.0 * (listener.frequency_hz > TISSUE_EDGES_FROM_HZ))
         predicted, recorded = signals @ edges, self._signals @ edges

@@ -20,7 +20,8 @@ from protonverify.io.results import Result
 from protonverify.io.volumes import write_volume
 from protonverify.workflows.acoustic_simulation import require_inside_ct
 
-MIN_CORRELATION = 0.7
+# In simulation it was over 0.9 with the right anatomy, and at most 0.8 with another.
+MIN_CORRELATION = 0.85
 CHAINS = {"standard": MIN_ITERATIONS, "paper": MAX_ITERATIONS}  # and their iterations of time reversal
 
 
@@ -91,7 +92,7 @@ def reconstruct_dose(
     require_inside_ct(ct, box)
     tissues, binned = settings.tissues, listener.binned(recording.summed.rf[0])
     waves = LongWaves.in_ct(ct, listener, pose, tissues)
-    coarse = waves.medium
+    coarse, wide_waves = waves.medium, LongWaves.in_ct(ct, listener, pose, tissues, surroundings=True)
     loudest = float(np.abs(binned).max()) or 1
     reversal = TimeReversal(waves, binned / loudest)
     smooth = reversal.smooth_doses_gy() * (settings.chain != "paper")
@@ -103,12 +104,10 @@ def reconstruct_dose(
         doubled = (with_one_scaled(tissues, n, grueneisen=2) for n in range(len(tissues)))
         media = [Medium.from_ct(ct, box, one).averaged(coarse.grid) for one in doubled]
         parts_pa_gy = np.array([one.pascal_per_gray - coarse.pascal_per_gray for one in media])
-        shape, factors = reversal.refined(
-            shape, LongWaves.in_ct(ct, listener, pose, tissues, True), parts_pa_gy
-        )
+        shape, factors = reversal.refined(shape, wide_waves, parts_pa_gy)
         in_tissue, tissues = shape, tuple(one.scaled(1, by) for one, by in zip(tissues, factors, strict=True))
     with stage("Checking the dose against the RF"):
-        factor, correlation = reversal.fit(shape)
+        factor, correlation = reversal.fit(shape, wide_waves)
     if not correlation >= min_correlation:
         raise InputError(
             f"The RF correlates only {correlation:.2f} with that of the dose found, which cannot be trusted. "
