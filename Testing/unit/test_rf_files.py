@@ -167,6 +167,12 @@ def test_a_tissue_table_is_read_by_its_heading(tmp_path):
     assert [replace(one, name="") for one in read_tissues(path)] == [replace(one, name="") for one in TISSUES]
 
 
+def test_a_row_is_kept_whatever_its_label_holds(tmp_path):
+    rows = "a&nbsp;b,-1000,1500,1000,0.11,0\na\tb,-200,1480,920,0.8,0.5\nc,-50,1540,1040,0.3,1\n"
+    (path := tmp_path / "tissues.csv").write_text("Tissue,HU,Speed,Density,Grueneisen,Attenuation\n" + rows)
+    assert [one.from_hu for one in read_tissues(path)] == [-1000, -200, -50]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [("Density", "Mass", "heading"), ("920", "0,92", "density in kg"), ("-50", "-200", "same CT")],

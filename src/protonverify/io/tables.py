@@ -80,7 +80,8 @@ def read_numbers(path: Path) -> tuple[list[list[float]], list[str]]:
 
 def _cells(line: str) -> list[str]:
     line = _COMMENT.split(line.replace("\N{MINUS SIGN}", "-"))[0].strip()
-    if "," in line and not re.search(r"[;\t]|\d\s+[-\d]", line):
+    # A label may hold any separator, but a number has no room for two commas.
+    if "," in line and (not re.search(r"[;\t]|\d\s+[-\d]", line) or re.search(r"\d,-?[\d.]+,-?\d", line)):
         cells = next(csv.reader([line], skipinitialspace=True))
     else:
         cells = re.split(

@@ -202,7 +202,7 @@ def _verdict(
             found = beam["range_error_mm"], beam["range_interval_mm"]
             checks.append(_Check(f"The range error of {name}", *found, tolerances.range_mm, "mm"))
         for key, title in (
-            ("balance", f"Against the beams' mean, the output of {name}"),
+            ("balance", f"The balance of {name}"),
             ("output", f"The output of {name}"),
         ):
             if beam[key] is None:

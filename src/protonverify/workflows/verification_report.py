@@ -109,7 +109,7 @@ def _beam_table(findings: dict[str, Any]) -> Table:
         "range_error_percent": "Range error, %",
         "output": "Output, of the planned",
         "output_interval": "± (95%)",
-        "balance": "Output, of the beams' mean",
+        "balance": "Balance: output, of the beams' mean",
     }
     return Table(
         "Beams", list(titles.values()), [[beam[key] for key in titles] for beam in findings["beams"]]
