@@ -210,13 +210,14 @@ class ProtonAcousticDoseLogic(Logic):
         return {"ct": work.file("ct"), **files, **beams, **self._site_options(work)}
 
     def _add_simulate(self, work: Work) -> None:
-        """From the plan, beam by beam, unless the run starts from a dose."""
+        """From a chosen dose; but from the plan, beam by beam, if that is delivered with errors or anew."""
         parameters, pose = self.parameters, self._pose()
         errors = {
             name: numbers_in(getattr(parameters, name), "delivery's errors") or None
             for name in ("shift_mm", "range_percent", "output")
         }
-        if parameters.start != "dose" and work.has("plan") and not self._turned():
+        of_dose = parameters.start == "dose" or (work.takes("dose") and not any(errors.values()))
+        if work.has("plan") and not (of_dose or self._turned()):
             options = self._beam_options(work)
             options |= {name: getattr(parameters, name) for name in ("dose_engine", "uncertainty_percent")}
         else:

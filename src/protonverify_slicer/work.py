@@ -32,6 +32,10 @@ class Work:
     def has(self, name: str) -> bool:
         return name in self._files or bool(getattr(self._parameters, name))
 
+    def takes(self, name: str) -> bool:
+        """Whether a node is chosen for it that no command of this run replaces."""
+        return name in self.inputs or (name not in self._files and self.has(name))
+
     def file(self, name: str, export: Callable[[Any, Path], Path] | None = None) -> Path:
         """What an earlier command of this run makes, or else the chosen node, written out."""
         if name not in self._files:
