@@ -27,7 +27,7 @@ def test_the_errors_in_a_dose_are_those_that_made_it():
 def test_the_study_scores_both_methods_and_their_controls(tmp_path, monkeypatch):
     monkeypatch.setattr(study, "KINDS", ("correct", "random"))
     monkeypatch.setattr(study, "PROBES", {"paper's probe": Probe()})
-    settings = ("--phantoms", 1, "--courses", 1, "--realistic", 0, "--snr-db", "5,10")
+    settings = ("--phantoms", 1, "--courses", 1, "--realistic", 0, "--snr-db", "5,10", "--seed", 2)
     record = command("acoustic", "study", *settings, "--out", tmp_path / "study")
     without, with_plan = (
         record["metrics"][name]["paper's probe"]["all"] for name in ("without_plan", "with_plan")
