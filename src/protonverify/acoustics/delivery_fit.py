@@ -157,6 +157,7 @@ def fit_delivery(
         )
         values = solution.x
 
+    values[unknowns.at["output"]] = values[unknowns.at["output"]].clip(0)  # inverted RF must stay unexplained
     _, spectra, misfits = spectra_and_misfits()
     in_band = (np.digitize(frequency_hz, BANDS_HZ) == np.arange(1, len(BANDS_HZ))[:, None]).T
     heard = (np.square(spectra).sum(axis=1) - noise) @ in_band
@@ -189,7 +190,7 @@ def _summary(
         unknowns.unseen,
         values[at["range"]],
         np.sqrt(np.diag(covariance)[at["range"]] + RANGE_SPREAD_PERCENT**2),
-        values[at["output"]].clip(0),
+        values[at["output"]],
         covariance[at["output"], at["output"]],
         misfits,
         alignment.offset_mm @ pose.axes,
