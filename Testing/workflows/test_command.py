@@ -67,7 +67,7 @@ def test_a_converted_ct_keeps_its_hu(folder, tmp_path):
         ("dose --ct ct --plan plan.dcm --voxel-mm nan --out new.nrrd", "from 0.5 to 10"),
         ("plan --ct ct --structures rs.seg.nrrd --target PTV --gantry 0 --out new.dcm", "Choose from: CTV"),
         ("acoustic simulate --ct ct --dose dose.dcm --aim=0,0,300 --out new.h5", "outside the CT"),
-        ("acoustic reconstruct --ct ct --rf plan.dcm --out new", "cannot be read as is not RF"),
+        ("acoustic reconstruct --ct ct --rf plan.dcm --out new", "is not RF"),
         ("cbct simulate --ct ct --out new", "no lungs"),
         ("cbct reconstruct --scan ct --planning ct --out new", "holds no geometry.xml"),
         ("sct --cbct far.nrrd --planning ct --out new", "outside the planning CT"),
