@@ -123,7 +123,8 @@ def fit_delivery(
         aligned = np.array([Alignment(listener, values[aligning]).applied(one) for one in signals])
         weights = (unknowns.weights(values, beams).astype(np.float32) for beams in frames)
         predicted = np.array([np.tensordot(*pair, 1) for pair in zip(weights, models, strict=True)])
-        return aligned, aligned @ band, aligned @ band - predicted
+        spectra = aligned @ band
+        return aligned, spectra, spectra - predicted
 
     for turn in range(ROUNDS):
         aligned, spectra, misfits = spectra_and_misfits()

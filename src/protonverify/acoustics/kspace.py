@@ -23,12 +23,12 @@ LARGEST_COURANT = 0.33
 
 
 @torch.inference_mode()
-def kspace_pressure(
-    source_pa: Array, medium: Medium, probe: Probe, courant: float = LARGEST_COURANT
-) -> Array:
+def kspace_pressure(source_pa: Array, medium: Medium, probe: Probe) -> Array:
     """[element, sample], without the probe's pass band."""
     dx_m, box = probe.voxel_mm / 1000, source_pa.shape
-    substeps = math.ceil(float(medium.sound_speed_m_s.max()) / probe.sampling_rate_hz / dx_m / courant)
+    substeps = math.ceil(
+        float(medium.sound_speed_m_s.max()) / probe.sampling_rate_hz / dx_m / LARGEST_COURANT
+    )
     dt_s = 1 / (probe.sampling_rate_hz * substeps)
     shape = [next_fast_len(count + 2 * PML_VOXELS, real=True) for count in box]
     padding = [

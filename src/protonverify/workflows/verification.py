@@ -159,12 +159,12 @@ def _range(fit: DeliveryFit, beam: int, range_mm: float) -> dict[str, float | No
         float(fit.range_percent[beam]),
         INTERVAL_SPREADS * float(fit.range_spread_percent[beam]),
     )
-    found = {
+    found: dict[str, float | None] = {
         "range_error_mm": percent * range_mm / 100,
         "range_interval_mm": interval * range_mm / 100,
         "range_error_percent": percent,
     }
-    return {**found} if fit.outputs[beam] > SILENT_BEAM_SHARE * fit.outputs.max() else dict.fromkeys(found)
+    return found if fit.outputs[beam] > SILENT_BEAM_SHARE * fit.outputs.max() else dict.fromkeys(found)
 
 
 def _not_checked(findings: dict[str, Any]) -> list[str]:
